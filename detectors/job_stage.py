@@ -1,6 +1,5 @@
 """The second stage, keyed by job or node: findings in, verdicts and their revisions out."""
 
-import zlib
 from bisect import bisect_right, insort
 
 import msgspec
@@ -17,7 +16,7 @@ from gpusleuth.detectors.silence.absences import Absences
 from gpusleuth.detectors.silence.findings import silence_of
 from gpusleuth.detectors.silence.fleet import Fleet, incident_of
 from gpusleuth.detectors.silence.lanes import Lanes
-from gpusleuth.detectors.state import Cursor, dump_state, load_state
+from gpusleuth.detectors.state import Cursor, dump_state, load_state, pack, unpack
 from gpusleuth.detectors.window import MOST_OF_A_KIND_ON_A_NODE, QUIET_MS, Window, event_time
 from gpusleuth.schemas.findings import Finding, FindingBatch
 from gpusleuth.schemas.verdict import Verdict
@@ -25,7 +24,7 @@ from gpusleuth.schemas.verdict import Verdict
 _DAY_MS = 86_400_000
 _KEEP_JOB_MS = 2 * _DAY_MS
 _KEEP_NODE_MS = 30 * _DAY_MS
-_EXPIRE_EVERY_MS = 3_600_000
+_EXPIRE_EVERY_MS = _PACK_AFTER_MS = 600_000
 
 
 class _Node(msgspec.Struct):
@@ -36,13 +35,13 @@ class _Node(msgspec.Struct):
     arrived_ms: int = 0
 
     def ledger(self) -> Ledger:
-        return load_state(zlib.decompress(self.packed), Ledger) if self.packed else Ledger()
+        return unpack(self.packed, Ledger) if self.packed else Ledger()
 
     def add(self, findings: list[Finding]) -> None:
         ledger = self.ledger()
         for finding in findings:
             ledger.add(finding, MOST_OF_A_KIND_ON_A_NODE)
-        self.packed = zlib.compress(dump_state(ledger), 1)
+        self.packed = pack(ledger)
 
 
 class _State(msgspec.Struct):
@@ -206,6 +205,9 @@ class JobStage:
             or now_ms - window.arrived_ms
             < (_KEEP_NODE_MS if window.opened_by.node else _KEEP_JOB_MS)
         }
+        for window in state.windows.values():
+            if now_ms - window.arrived_ms >= _PACK_AFTER_MS:
+                window.pack_unless_waiting()
         state.absences.forget(now_ms)
         state.nodes = {
             key: node

@@ -72,7 +72,7 @@ class NodeStage:
         def source_of(batch: int, name: str | None) -> Source:
             sources = arrival.sources(batch)
             source = sources.get(name or "") or sources.setdefault(name or "", Source())
-            source.seen_ms = max(source.seen_ms, appended_ms[batch])
+            source.wake(appended_ms[batch])
             return source
 
         news: dict[int, dict[str, News]] = defaultdict(dict)
@@ -154,6 +154,9 @@ class NodeStage:
             sender.sources = {
                 k: log for k, log in sender.sources.items() if log.seen_ms > oldest_ms
             }
+            for log in sender.sources.values():
+                if now_ms - log.seen_ms >= _SWEEP_EVERY_MS:
+                    log.pack()
             sender.allowances = {
                 k: each
                 for k, each in sender.allowances.items()

@@ -1,5 +1,6 @@
 """The stored form of a stage's state."""
 
+import zlib
 from typing import TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ _REMEMBERED_EPOCHS = 4
 _REMEMBERED_LATE = 10_000
 
 StateT = TypeVar("StateT", bound=msgspec.Struct)
+ValueT = TypeVar("ValueT")
 
 
 def dump_state(state: msgspec.Struct) -> bytes:
@@ -28,6 +30,15 @@ def load_state(snapshot: bytes, struct: type[StateT]) -> StateT:
         return msgspec.msgpack.decode(snapshot[1:], type=struct)
     except msgspec.DecodeError as error:
         raise UserError(f"the checkpoint is damaged: {error}") from error
+
+
+def pack(value: object) -> bytes:
+    """For what is kept long and seldom read: as objects it takes fifty times the memory."""
+    return zlib.compress(msgspec.msgpack.encode(value), 1)
+
+
+def unpack(packed: bytes, kind: type[ValueT]) -> ValueT:
+    return msgspec.msgpack.decode(zlib.decompress(packed), type=kind)
 
 
 class Cursor(msgspec.Struct):

@@ -8,7 +8,7 @@ import msgspec
 
 from gpusleuth.detectors.ledger import Ledger
 from gpusleuth.detectors.scan.prefixes import short_host
-from gpusleuth.detectors.state import Cursor
+from gpusleuth.detectors.state import Cursor, pack, unpack
 from gpusleuth.schemas.findings import FindingBatch, RankSnapshot, Role
 from gpusleuth.schemas.verdict import Verdict
 
@@ -26,6 +26,8 @@ _REST_MS_A_FINDING, _REST_MS_A_NODE, _REST_MS_A_DUMP = 1, 2, 5
 _MOST_PENDING = 50_000
 _MOST_OF_A_KIND_IN_A_JOB = 70_000
 MOST_OF_A_KIND_ON_A_NODE = 500
+
+_Contents = tuple[dict[str, Cursor], Ledger, dict[str, RankSnapshot]]
 
 event_time = attrgetter("watermark_ms")
 
@@ -48,6 +50,8 @@ class Window(msgspec.Struct):
     published: dict[str, Verdict] = {}
     episode: int = 0
     arrived_ms: int = 0
+    # The members, the ledger and the snapshots of a window at rest, such as an ended job's.
+    packed: bytes = b""
 
     @property
     def is_waiting(self) -> bool:
@@ -70,8 +74,19 @@ class Window(msgspec.Struct):
             + len(self.snapshots) * _REST_MS_A_DUMP
         )
 
+    def pack_unless_waiting(self) -> None:
+        if not self.packed and not self.is_waiting:
+            self.packed = pack((self.members, self.ledger, self.snapshots))
+            self.members, self.ledger, self.snapshots = {}, Ledger(), {}
+
+    def _wake(self) -> None:
+        if self.packed:
+            self.members, self.ledger, self.snapshots = unpack(self.packed, _Contents)
+            self.packed = b""
+
     def accept(self, batch: FindingBatch) -> bool:
         """False for a batch that was accepted before."""
+        self._wake()
         cursor = self.members.setdefault(batch.origin, Cursor())
         if not cursor.advance(batch.epoch, batch.seq, batch.part):
             return False
@@ -119,6 +134,7 @@ class Window(msgspec.Struct):
                 self.ledger.add(finding)
 
     def look_again(self, at_ms: int) -> None:
+        self._wake()
         if self.unsettled_since_ms is None:
             self.judge_at_ms = min(at_ms, self.judge_at_ms or at_ms)
 

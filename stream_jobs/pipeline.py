@@ -20,10 +20,12 @@ from gpusleuth.stream_jobs.schema_directory import SchemaDirectory
 from gpusleuth.stream_jobs.settings import StreamSettings
 from gpusleuth.stream_jobs.stages import FindingsStage, Services, TelemetryStage
 from gpusleuth.stream_jobs.tally import Tally
+from gpusleuth.stream_jobs.tuning import return_unused_memory
 
 log = logging.getLogger(__name__)
 
 _PULSE_SECONDS = 2.0
+_TRIM_SECONDS = 30.0
 
 
 class Pipeline:
@@ -47,6 +49,7 @@ class Pipeline:
         self._stages: dict[str, AnyStage] = {}
         self._store_outage = Outage(f"ClickHouse at {store.label}", StoreUnavailableError)
         self._pulsed_at = -_PULSE_SECONDS
+        self._trimmed_at = time.monotonic()
         self.tally = Tally()
 
     @property
@@ -92,6 +95,9 @@ class Pipeline:
         if time.monotonic() - self._pulsed_at >= _PULSE_SECONDS:
             self.await_broker()
             self._pulsed_at = time.monotonic()
+        if time.monotonic() - self._trimmed_at >= _TRIM_SECONDS:
+            return_unused_memory()
+            self._trimmed_at = time.monotonic()
         self.tally.worked_at = time.monotonic()
 
     def close(self) -> None:

@@ -20,6 +20,12 @@ def keep_freed_memory() -> None:
             mallopt(option, value)
 
 
+def return_unused_memory() -> None:
+    """Checkpoints and polls leave holes in the heap, which glibc would otherwise keep for good."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
 def collect_garbage_rarely() -> None:
     """The state is millions of objects with no cycles, which each full collection would walk."""
     gc.freeze()

@@ -13,6 +13,7 @@ from gpusleuth.detectors.scan.lines import MAX_QUOTE, LineReader, Memories, line
 from gpusleuth.detectors.scan.prefixes import speaker_of
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.layout import PROGRESS_LINE
+from gpusleuth.detectors.state import pack, unpack
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.findings import Finding, Role
 
@@ -34,6 +35,16 @@ class Source(msgspec.Struct):
     memories: Memories = {}
     notes: dict[str, Any] = {}
     seen_ms: int = 0
+    packed_notes: bytes = b""  # of a log that has gone quiet, such as an ended job's
+
+    def pack(self) -> None:
+        if self.notes:
+            self.notes, self.packed_notes = {}, pack(self.notes)
+
+    def wake(self, now_ms: int) -> None:
+        self.seen_ms = max(self.seen_ms, now_ms)
+        if self.packed_notes:
+            self.notes, self.packed_notes = unpack(self.packed_notes, dict[str, Any]), b""
 
     def advance(self, source_id: int, position: int) -> int:
         """The last position that was read before."""

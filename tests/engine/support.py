@@ -33,7 +33,7 @@ class Fleet:
         self.sent = []
         self._restarting = restarting
         self._seq, self._lines = Counter(), Counter()
-        self._stages = [NodeStage(DetectSettings()), JobStage(DetectSettings())]
+        self.stages = [NodeStage(DetectSettings()), JobStage(DetectSettings())]
 
     def log(self, node, lines, /, source="train.log", **shared):
         shared = shared or {"job": "41", "channel": "job"}
@@ -42,7 +42,7 @@ class Fleet:
         numbers = range(first, first + len(lines))
         known = {"source": source, "source_id": source_id(node, source), "time_ms": self.now_ms}
         columns = {"text": lines, "line": numbers, "position": numbers}
-        self.send(node, [Block("logs", columns, shared | known)])
+        self.send(node, [Block("logs", columns, known | shared)])
 
     def kernel(self, node, *messages):
         self.log(node, messages, "/dev/kmsg", channel="kernel", node=node)
@@ -58,16 +58,16 @@ class Fleet:
             watermark_ms=self.now_ms,
         )
         self.sent.append((header, blocks))
-        for batch in self._stages[0].process(Telemetry.of_blocks(header, blocks)):
+        for batch in self.stages[0].process(Telemetry.of_blocks(header, blocks)):
             self.deliver(batch)
 
     def deliver(self, batch):
         codec = own_codec("FindingBatch")
         received = codec.decode_as(codec.encode(batch), FindingBatch)
-        self.verdicts += self._stages[1].process(received, self.now_ms)
+        self.verdicts += self.stages[1].process(received, self.now_ms)
         if self._restarting:
-            snapshots = [stage.snapshot() for stage in self._stages]
-            for stage, snapshot in zip(self._stages, snapshots, strict=True):
+            snapshots = [stage.snapshot() for stage in self.stages]
+            for stage, snapshot in zip(self.stages, snapshots, strict=True):
                 stage.restore(snapshot)
 
     def wait(self, seconds, silent=()):
@@ -75,7 +75,7 @@ class Fleet:
             self.now_ms += 1000
             for node in self.boots.keys() - set(silent):
                 self.send(node, [])
-            for batch in self._stages[0].process(Telemetry([LANE_TICK], [self.now_ms], {})):
+            for batch in self.stages[0].process(Telemetry([LANE_TICK], [self.now_ms], {})):
                 self.deliver(batch)
 
     def latest(self):
