@@ -89,6 +89,8 @@ def main() -> int:
         for gpus in [options.gpus] if options.soak else [400] if options.quick else [400, 4096]:
             with Worker(brokers, Path(name), apart=not options.embedded) as worker:
                 if options.soak:
+                    if not options.embedded:
+                        worker.discard_rows()
                     print(json.dumps(soak(worker, gpus, options.soak, options.tick)))
                     return 0
                 runs.append(live(worker, gpus, *((2, 10) if options.quick else (70, 60))))

@@ -5,7 +5,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,9 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from benchmarks.fleet import Fleet, messages
 from benchmarks.fleet.machines import START_MS
 from gpusleuth.schemas.codec import own_codec
+from gpusleuth.schemas.definitions import signals
 from gpusleuth.schemas.topics import KafkaSettings
+from gpusleuth.sql.connection import connect
 from gpusleuth.sql.reader import open_reader
 from gpusleuth.sql.settings import StoreSettings
 from tests.services.clickhouse import LocalClickHouse
@@ -147,6 +149,14 @@ class Worker:
         assert self._server
         for thread in Path(f"/proc/{self._server.pid}/task").iterdir():
             os.sched_setaffinity(int(thread.name), os.sched_getaffinity(self.process.pid))
+
+    def discard_rows(self) -> None:
+        """The worker still sends them all. Keeping hours of them would cost more than it does."""
+        with closing(connect(StoreSettings(location=self._store))) as client:
+            for signal in signals():
+                client.command(f"CREATE TABLE discarded AS {signal}_raw ENGINE = Null")
+                client.command(f"EXCHANGE TABLES discarded AND {signal}_raw")
+                client.command("DROP TABLE discarded")
 
     def cpu_s(self) -> float:
         return _cpu_s(self.process.pid)

@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 # After this long without a message that the log is known to hold, the log is read directly.
 _STALL_SECONDS = 3.0
+# So it is when a partition falls this far behind another of its topic. Kafka shares a backlog out
+# by bytes, and the job stage must hold all that the lighter partitions say meanwhile.
+_MOST_SKEW_MS = 120_000
 # What one partition may have processed before the others get their turn.
 _SHARE_BYTES = 16 << 20
 # A large state is saved less often, so that saving takes no more than this share of the CPU.
@@ -50,6 +53,7 @@ class _Lane:
     saved_offset: int
     moved_at: float = field(default_factory=time.monotonic)
     watermark_s: float = field(default_factory=time.time)
+    reached_ms: int | None = None  # the time of the last message that was processed
     # The log has been read past Faust, whose idea of its end is then out of date.
     is_ahead: bool = False
 
@@ -145,11 +149,16 @@ class Assignment:
             if lane.offset >= end:
                 lane.moved_at, lane.watermark_s = now, time.time()
                 self._clock.tick_if_idle(lane.partition, lane.offset, lane.fold.engine)
-            elif now - lane.moved_at > _STALL_SECONDS:
+            elif now - lane.moved_at > _STALL_SECONDS or self._trails(lane):
                 # Its messages queue behind another partition's backlog, or the group's offset is
                 # past them and none follow.
                 self._apply({lane.partition: self._read_from_log(lane, end)})
         self._save_if_due()
+
+    def _trails(self, lane: _Lane) -> bool:
+        peers = (p for p in self._lanes.values() if p.partition.topic == lane.partition.topic)
+        foremost_ms = max(peer.reached_ms or 0 for peer in peers)
+        return lane.reached_ms is not None and foremost_ms - lane.reached_ms > _MOST_SKEW_MS
 
     def save(self) -> None:
         """Checkpoints each partition that has moved, and then commits the offsets."""
@@ -206,7 +215,8 @@ class Assignment:
         for partition, records in fresh.items():
             lane = self._lanes[partition]
             lane.offset, lane.moved_at = records[-1].offset + 1, time.monotonic()
-            lane.watermark_s = records[-1].timestamp_ms / 1000
+            lane.reached_ms = records[-1].timestamp_ms
+            lane.watermark_s = lane.reached_ms / 1000
         self._tally.messages += len(every)
         self._save_if_due()
         self._on_progress()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from gpusleuth.detectors.silence.roll import SLOW_PULSE_MS
+from gpusleuth.detectors.state import dump_state, load_state
 from gpusleuth.schemas.findings import Advance, FindingBatch
 
 # A lane with nothing to report may be this far behind without holding up the others.
@@ -15,8 +16,9 @@ _LONGEST_STEP_MS = SLOW_PULSE_MS
 
 
 class Lane(msgspec.Struct):
-    # Pulses from beyond the horizon wait, so that all lanes are seen at one event time.
-    waiting: list[FindingBatch] = []
+    # Pulses from beyond the horizon wait, so that all lanes are seen at one event time. They are
+    # encoded, with their times, since hours of them can wait for a lane that another worker reads.
+    waiting: list[tuple[int, bytes]] = []
     last: tuple[int, bool] = (0, False)
     heard_ms: int = 0  # on the running clock
     watermark_ms: int = 0
@@ -46,7 +48,7 @@ class Lanes(msgspec.Struct):
         if (batch.watermark_ms, batch.broadcast) <= lane.last:
             return []
         lane.last = batch.watermark_ms, batch.broadcast
-        lane.waiting.append(batch)
+        lane.waiting.append((batch.watermark_ms, dump_state(batch)))
         slowest_ms = min(each.last[0] for each in self._read(self.lanes))
         self.horizon_ms = max(self.horizon_ms, slowest_ms + _SLACK_MS)
         due = [pulse for each in self.lanes for pulse in _take_due(each, self.horizon_ms)]
@@ -80,8 +82,8 @@ class Lanes(msgspec.Struct):
 
 def _take_due(lane: Lane, horizon_ms: int) -> list[FindingBatch]:
     due = []
-    while lane.waiting and lane.waiting[0].watermark_ms <= horizon_ms:
-        due.append(batch := lane.waiting.pop(0))
+    while lane.waiting and lane.waiting[0][0] <= horizon_ms:
+        due.append(batch := load_state(lane.waiting.pop(0)[1], FindingBatch))
         assert batch.pulse
         if batch.broadcast:
             lane.watermark_ms = max(lane.watermark_ms, batch.watermark_ms)

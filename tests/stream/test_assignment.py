@@ -203,6 +203,20 @@ def test_a_backlog_gives_way_to_the_other_partitions(broker, monkeypatch, is_del
     assert rig.published == ["a", "ab", "z", "abc", "abcd", "abcde", "abcdef"]
 
 
+@pytest.mark.parametrize(("behind_s", "read"), [(100, ["a", "z"]), (200, ["a", "z", "ab"])])
+def test_a_partition_that_trails_another_is_read_without_waiting_for_faust(broker, behind_s, read):
+    rig, other = Rig(broker, "a b"), PARTITION._replace(number=1)
+    rig.log_end = {PARTITION: 2}.get
+    assignment = rig.assign([PARTITION, other])
+    first = rig.log[0]
+    later_ms = first.timestamp_ms + 1000 * behind_s
+    assignment.process([first, first._replace(partition=other, timestamp_ms=later_ms, value=b"z")])
+
+    assignment.tend()
+
+    assert rig.published == read
+
+
 def test_a_partition_is_served_for_as_long_as_faust_is_held_up(broker, monkeypatch):
     monkeypatch.setattr(assignment_module, "_STALL_SECONDS", 0)
     rig = Rig(broker, "a")
