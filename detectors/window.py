@@ -27,8 +27,6 @@ _MOST_PENDING = 50_000
 _MOST_OF_A_KIND_IN_A_JOB = 70_000
 MOST_OF_A_KIND_ON_A_NODE = 500
 
-_Contents = tuple[dict[str, Cursor], Ledger, dict[str, RankSnapshot]]
-
 event_time = attrgetter("watermark_ms")
 
 
@@ -81,7 +79,9 @@ class Window(msgspec.Struct):
 
     def _wake(self) -> None:
         if self.packed:
-            self.members, self.ledger, self.snapshots = unpack(self.packed, _Contents)
+            self.members, self.ledger, self.snapshots = unpack(
+                self.packed, tuple[dict[str, Cursor], Ledger, dict[str, RankSnapshot]]
+            )
             self.packed = b""
 
     def accept(self, batch: FindingBatch) -> bool:
