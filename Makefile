@@ -1,19 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TOOLS := .tools/.installed
 EXTRAS := server,dev
 
 REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	|| { echo "gpusleuth needs Python 3.11 or later, and $(PYTHON) is older or missing." \
 		"Name another: make PYTHON=python3.12" >&2; exit 2; }
 
-.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu lint docs dashboards constraints
+.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu test-cluster lint docs dashboards constraints
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -x $(BIN)/pip || { $(REQUIRE_PYTHON); $(PYTHON) -m venv --clear .venv; }
 	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(EXTRAS)]'
+	@touch $@
+
+$(TOOLS): .ci/tools
+	bash .ci/tools
 	@touch $@
 
 demo: $(INSTALLED)
@@ -27,6 +32,9 @@ test-chaos: $(INSTALLED)
 
 test-secure: $(INSTALLED)
 	$(BIN)/pytest tests/secure
+
+test-cluster: $(INSTALLED) $(TOOLS)
+	$(BIN)/pytest tests/cluster
 
 test-torch: $(INSTALLED)
 	$(BIN)/pytest tests/torch

@@ -33,8 +33,12 @@ class Setting:
     pod: str | None = None
 
 
+def is_plain_name(name: str) -> bool:
+    return bool(_HOST.fullmatch(name))
+
+
 def _drain_command(scheduler: str, nodes: Sequence[str], reason: str) -> str | None:
-    if not nodes or not all(map(_HOST.fullmatch, nodes)):
+    if not nodes or not all(map(is_plain_name, nodes)):
         return None
     if scheduler == "kubernetes":
         return f"kubectl drain {' '.join(nodes)} --ignore-daemonsets --delete-emptydir-data"
@@ -45,7 +49,7 @@ def _filled(template: str | None, names: dict[str, str | None]) -> str | None:
     command = template
     for placeholder, name in names.items():
         if command and f"{{{placeholder}}}" in command:
-            usable = name and _HOST.fullmatch(name)
+            usable = name and is_plain_name(name)
             command = command.replace(f"{{{placeholder}}}", name or "") if usable else None
     return command
 

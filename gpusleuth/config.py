@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from gpusleuth.act.settings import ActSettings
 from gpusleuth.detectors.settings import DetectSettings
 from gpusleuth.export.settings import ExportSettings
 from gpusleuth.schemas.errors import UserError
@@ -35,6 +36,7 @@ class Config(Section):
     ship: ShipSettings = Field(default_factory=ShipSettings)
     stream: StreamSettings = StreamSettings()
     detect: DetectSettings = DetectSettings()
+    act: ActSettings = ActSettings()
     export: ExportSettings = ExportSettings()
 
 
@@ -120,6 +122,9 @@ def _is_section(kind: Any) -> bool:
 def _type_at(keys: Sequence[int | str]) -> Any:
     kind: Any = Config
     for name in keys:
+        if get_origin(kind) in (dict, list) and _is_section(item := get_args(kind)[-1]):
+            kind = item
+            continue
         field = kind.model_fields.get(name) if _is_section(kind) else None
         kind = field and field.annotation
         if type(None) in get_args(kind):

@@ -15,6 +15,7 @@ from gpusleuth.schemas.definitions import Row, Schema, schema_of
 
 MARKER = b"\xc3\x01"
 PREFIX_BYTES = len(MARKER) + 8
+_FRAME_BYTES = 5
 
 StructT = TypeVar("StructT", bound=msgspec.Struct)
 
@@ -41,6 +42,16 @@ def writer_fingerprint(message: bytes) -> str:
 def confluent_framed(message: bytes, schema_id: int) -> bytes:
     """The same record behind a zero and the id that a schema registry gave its schema."""
     return b"\0" + schema_id.to_bytes(4, "big") + message[PREFIX_BYTES:]
+
+
+def confluent_id(message: bytes) -> int | None:
+    """None unless it has Confluent's framing."""
+    is_framed = len(message) > _FRAME_BYTES and message[0] == 0
+    return int.from_bytes(message[1:_FRAME_BYTES], "big") if is_framed else None
+
+
+def single_object(framed: bytes, fingerprint: str) -> bytes:
+    return MARKER + bytes.fromhex(fingerprint) + framed[_FRAME_BYTES:]
 
 
 class Codec:

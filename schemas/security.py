@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -25,6 +26,25 @@ def _file(path: Path) -> Path:
 
 
 File = Annotated[Path, AfterValidator(_file)]
+
+
+def is_http_url(url: str) -> bool:
+    """With no login, which would end up in messages."""
+    try:
+        parts = urlsplit(url)
+        is_whole = parts.hostname and parts.port != 0 and "@" not in parts.netloc
+    except ValueError:
+        return False
+    return bool(is_whole and re.fullmatch(r"https?://[!-~]+", url))
+
+
+def _http_url(url: str) -> str:
+    if not is_http_url(url) or set(url) & {"?", "#"}:
+        raise ValueError("give a URL such as https://host:443/path, with no password and no query")
+    return url.rstrip("/")
+
+
+HttpUrl = Annotated[str, AfterValidator(_http_url)]
 
 
 class Secret(Section):

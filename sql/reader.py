@@ -13,7 +13,16 @@ from gpusleuth.schemas.verdict import Verdict
 from gpusleuth.sql.connection import engine_path
 from gpusleuth.sql.errors import QueryError, StoreUnavailableError
 from gpusleuth.sql.folder import ask_holder, is_served, try_lock
-from gpusleuth.sql.requests import Limits, Mark, Parameters, Query, Request, named_sql, perform
+from gpusleuth.sql.requests import (
+    Audit,
+    Limits,
+    Mark,
+    Parameters,
+    Query,
+    Request,
+    named_sql,
+    perform,
+)
 from gpusleuth.sql.settings import StoreSettings, demo_folder
 
 _RETRY_PAUSES = (0.2, 0.5)
@@ -96,9 +105,9 @@ class Reader:
             told = {(verdict.id, verdict.revision) for verdict, _ in stored}
             newest = max([newest, *(stored_ms for _, stored_ms in stored)])
 
-    def mark(self, mark: Mark) -> None:
-        """The one thing that it writes."""
-        self._perform_retrying(mark)
+    def write(self, note: Mark | Audit) -> None:
+        """The only things that it writes."""
+        self._perform_retrying(note)
 
     def _stored(self, wanted: Wanted, limit: int, after_ms: int) -> list[tuple[Verdict, int]]:
         rows = self.named(

@@ -1,4 +1,4 @@
-"""All that anyone but the worker may ask of a store: a read-only query, or a mark on a verdict."""
+"""All that anyone but the worker may ask of a store: a read-only query, a mark, or an audit."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,11 @@ class Mark(msgspec.Struct, tag=True):
     marked_by: str
 
 
-Request = Query | Mark
+class Audit(msgspec.Struct, tag=True):
+    rows: list[dict[str, str | int]]
+
+
+Request = Query | Mark | Audit
 
 
 def named_sql(name: str) -> str:
@@ -69,6 +73,11 @@ def named_sql(name: str) -> str:
 
 def perform(settings: StoreSettings, request: Request) -> bytes:
     """A query's result as JSONCompact. Each request has its own client, so none affects another."""
+    if isinstance(request, Audit):
+        with closing(connect(settings)) as client, failures_as_unavailable(settings):
+            rows = msgspec.json.Encoder().encode_lines(request.rows)
+            client.raw_insert("actions_raw", None, rows, {"async_insert": 0}, "JSONEachRow")
+        return b""
     if isinstance(request, Query):
         sql, parameters = single_query(request.sql), request.parameters
     else:

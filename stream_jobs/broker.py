@@ -101,6 +101,13 @@ class Broker:
 
         return self.patiently(request, topic)
 
+    def require_topic(self, name: str, created_by: str) -> str:
+        """Returns its full name."""
+        topic, admin = self.kafka.topic(name), self.admin(auto_create=False)
+        if topic not in self.patiently(lambda: admin.list_topics(timeout=REQUEST_SECONDS)).topics:
+            raise UserError(f"there is no topic {topic} yet: `gpusleuth {created_by}` creates it")
+        return topic
+
     def await_topic(self, topic: str) -> None:
         """A new topic takes a moment to reach every broker, which is no outage."""
         deadline = time.monotonic() + _NEW_TOPIC_SECONDS
@@ -214,3 +221,14 @@ class Broker:
 
     def _refusal(self, what: str, error: KafkaError) -> UserError:
         return UserError(f"Kafka at {self.kafka.brokers} refuses {what}: {error.str()}")
+
+
+def impatient_broker(kafka: KafkaSettings) -> Broker:
+    """For a command that a person waits for: it gives up at the first outage."""
+
+    def refuse_to_wait() -> None:
+        if problem := broker.outage.problem:
+            raise UserError(problem)
+
+    broker = Broker(kafka, refuse_to_wait)
+    return broker

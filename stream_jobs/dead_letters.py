@@ -6,13 +6,12 @@ from hashlib import sha256
 from typing import NamedTuple, Self
 
 from gpusleuth.schemas.codec import Codec, DecodeError
-from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.topics import KafkaSettings
 from gpusleuth.schemas.verdict import Verdict
 from gpusleuth.sql.errors import BadDataError
 from gpusleuth.sql.settings import StoreSettings
 from gpusleuth.sql.store import Store, open_store
-from gpusleuth.stream_jobs.broker import REQUEST_SECONDS, Broker
+from gpusleuth.stream_jobs.broker import impatient_broker
 from gpusleuth.stream_jobs.records import REDRIVEN, Outgoing, Partition, Record
 from gpusleuth.stream_jobs.schema_directory import SchemaDirectory
 
@@ -39,11 +38,11 @@ class DeadLetter(NamedTuple):
 
 
 class DeadLetters:
-    """A context manager. It gives up at the first outage, since a person waits for it."""
+    """A context manager."""
 
     def __init__(self, kafka: KafkaSettings, store: StoreSettings) -> None:
         self._kafka, self._store_settings = kafka, store
-        self._broker = Broker(kafka, self._refuse_to_wait)
+        self._broker = impatient_broker(kafka)
         self._verdicts = Codec("Verdict", SchemaDirectory(self._broker).look_up)
         self._resources = ExitStack()
         self._store: Store | None = None
@@ -61,11 +60,7 @@ class DeadLetters:
 
     def read(self, start: int = 0) -> Iterator[DeadLetter]:
         """Those that are there now, oldest first. One that failed again comes once."""
-        topic = self._kafka.topic("dlq")
-        admin = self._broker.admin(auto_create=False)
-        cluster = self._broker.patiently(lambda: admin.list_topics(timeout=REQUEST_SECONDS))
-        if topic not in cluster.topics:
-            raise UserError(f"there is no topic {topic} yet: `gpusleuth stream` creates it")
+        topic = self._broker.require_topic("dlq", created_by="stream")
         seen = set()
         spans = {each: self._broker.span(each) for each in self._broker.partitions(topic)}
         for partition, held in spans.items():
@@ -111,7 +106,3 @@ class DeadLetters:
     def _flush(self) -> None:
         self._broker.send(self._queue)
         self._queue, self._queued_bytes = [], 0
-
-    def _refuse_to_wait(self) -> None:
-        if problem := self._broker.outage.problem:
-            raise UserError(problem)

@@ -14,7 +14,7 @@ from gpusleuth.sql.store import Store, open_store
 from gpusleuth.stream_jobs.assignment import AnyStage, Assignment, Group
 from gpusleuth.stream_jobs.broker import Broker
 from gpusleuth.stream_jobs.outage import Outage, Permit
-from gpusleuth.stream_jobs.provisioning import ensure_topics
+from gpusleuth.stream_jobs.provisioning import WORKER_TOPICS, ensure_topics
 from gpusleuth.stream_jobs.records import Partition
 from gpusleuth.stream_jobs.schema_directory import SchemaDirectory
 from gpusleuth.stream_jobs.settings import StreamSettings
@@ -61,7 +61,7 @@ class Pipeline:
         outage = self._store_outage
         insist: Callable[[Callable[[], None]], None] = partial(outage.outlast, permit=self._permit)
         # Topics first: shippers can then send while the store is still down.
-        ensure_topics(self._broker, self._stream)
+        ensure_topics(self._broker, self._stream, WORKER_TOPICS)
         schemas = SchemaDirectory(self._broker)
         schemas.publish("NodeBatch", "FindingBatch", "Verdict")
         self._store = outage.outlast(self._migrated_store, self._permit)

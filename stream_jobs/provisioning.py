@@ -1,7 +1,7 @@
 """Creates the topics that are missing, and checks those that someone else created."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException
@@ -15,6 +15,7 @@ from gpusleuth.stream_jobs.settings import StreamSettings
 
 log = logging.getLogger(__name__)
 
+WORKER_TOPICS = ("telemetry", "findings", "verdicts", "schemas", "checkpoints", "dlq")
 _DEFAULT_REPLICATION = 3
 _CREATE_SECONDS = 30
 _APPEND_TIME = {"message.timestamp.type": "LogAppendTime"}
@@ -48,11 +49,13 @@ def topic_plans(kafka: KafkaSettings, stream: StreamSettings) -> list[TopicPlan]
         TopicPlan(kafka.topic("schemas"), 1, _COMPACTED, {}),
         TopicPlan(kafka.topic("checkpoints"), stream.partitions, _COMPACTED, _COMPACTED_SOON),
         TopicPlan(kafka.topic("dlq"), 1, {}, retained),
+        TopicPlan(kafka.topic("actions"), 1, _COMPACTED, _COMPACTED_SOON),
     ]
 
 
-def ensure_topics(broker: Broker, stream: StreamSettings) -> None:
-    plans = topic_plans(broker.kafka, stream)
+def ensure_topics(broker: Broker, stream: StreamSettings, names: Iterable[str]) -> None:
+    wanted = set(map(broker.kafka.topic, names))
+    plans = [plan for plan in topic_plans(broker.kafka, stream) if plan.name in wanted]
     admin = broker.admin(auto_create=False)
     cluster = broker.patiently(lambda: admin.list_topics(timeout=REQUEST_SECONDS))
     missing = [plan for plan in plans if plan.name not in cluster.topics]

@@ -1,4 +1,4 @@
-"""Confluent's schema registry, as far as a writer needs it."""
+"""Confluent's schema registry, as far as the verdict topic needs it."""
 
 import json
 
@@ -21,23 +21,33 @@ class RegistryUnavailableError(Exception):
 
 def schema_id(registry: RegistrySettings, subject: str, schema: Schema) -> int:
     """Looks before it registers, so that an account that may only read will do."""
-    status, answer = _post(registry, f"/subjects/{subject}", schema)
+    status, answer = _ask(registry, f"/subjects/{subject}", schema)
     if status == 404:
-        status, answer = _post(registry, f"/subjects/{subject}/versions", schema)
-    where = f"the schema registry at {registry.url}"
+        status, answer = _ask(registry, f"/subjects/{subject}/versions", schema)
     match status, answer:
         case 200, {"id": int(found)} if 0 <= found < 1 << 31:
             return found
-        case 401, _:
-            raise UserError(f"{where} refused the user name or password in {_KEY}")
-        case _ if status >= 500 or status in (408, 429):
-            raise RegistryUnavailableError(f"{where} answers HTTP {status}")
         case _, {"message": str(message)}:
-            raise UserError(f"{where} refuses the schema of {subject}: {message[:400]}")
+            raise UserError(f"{name_of(registry)} refuses the schema of {subject}: {message[:400]}")
     raise UserError(f"{registry.url} does not answer like a schema registry (HTTP {status})")
 
 
-def _post(registry: RegistrySettings, path: str, schema: Schema) -> tuple[int, object]:
+def registered_schema(registry: RegistrySettings, number: int) -> str | None:
+    """As JSON. None if no schema has this id."""
+    status, answer = _ask(registry, f"/schemas/ids/{number}")
+    match status, answer:
+        case 200, {"schema": str(text)}:
+            return text
+        case 404, {"error_code": 40403}:
+            return None
+    raise UserError(f"{name_of(registry)} gives no schema {number} (HTTP {status})")
+
+
+def name_of(registry: RegistrySettings) -> str:
+    return f"the schema registry at {registry.url}"
+
+
+def _ask(registry: RegistrySettings, path: str, schema: Schema | None = None) -> tuple[int, object]:
     headers = {"Content-Type": "application/vnd.schemaregistry.v1+json"}
     if registry.password:
         login = f"{registry.username}:{registry.password.reveal(f'{_KEY}.password')}"
@@ -45,9 +55,9 @@ def _post(registry: RegistrySettings, path: str, schema: Schema) -> tuple[int, o
     try:
         with urllib3.PoolManager(ssl_context=(registry.tls or Tls()).context(f"{_KEY}.tls")) as web:
             response = web.request(
-                "POST",
+                "POST" if schema else "GET",
                 registry.url.rstrip("/") + path,
-                body=json.dumps({"schema": json.dumps(schema)}),
+                body=json.dumps({"schema": json.dumps(schema)}) if schema else None,
                 headers=headers,
                 timeout=_REQUEST_SECONDS,
                 retries=False,  # nor does it follow a redirect
@@ -57,8 +67,12 @@ def _post(registry: RegistrySettings, path: str, schema: Schema) -> tuple[int, o
                 content = response.read(_MOST_ANSWER_BYTES)
     except urllib3.exceptions.HTTPError as error:
         raise RegistryUnavailableError(
-            f"cannot reach the schema registry at {registry.url} ({reason(error)})"
+            f"cannot reach {name_of(registry)} ({reason(error)})"
         ) from error
+    if response.status == 401:
+        raise UserError(f"{name_of(registry)} refused the user name or password in {_KEY}")
+    if response.status >= 500 or response.status in (408, 429):
+        raise RegistryUnavailableError(f"{name_of(registry)} answers HTTP {response.status}")
     try:
         return response.status, json.loads(content)
     except (ValueError, RecursionError):

@@ -9,6 +9,7 @@ import pytest
 
 from gpusleuth.schemas.topics import KafkaSettings
 from gpusleuth.sql.settings import StoreSettings
+from gpusleuth.stream_jobs.embedded_broker import EmbeddedBroker
 from tests.services import ServiceMissingError
 from tests.services.clickhouse import LocalClickHouse
 from tests.services.containers import clickhouse_container, docker_runs, kafka_container
@@ -16,7 +17,7 @@ from tests.services.kafka import local_kafka
 from tests.services.processes import GPUSLEUTH, SAMPLERS_OFF, Process, environment
 
 # Each has a `make test-...` of its own.
-collect_ignore = ["torch", "secure", "faults", "gpu", "chaos"]
+collect_ignore = ["torch", "secure", "faults", "gpu", "chaos", "cluster"]
 
 
 @contextmanager
@@ -74,6 +75,12 @@ def own_clickhouse(tmp_path_factory):
 def kafka(kafka_brokers):
     """A topic prefix that nothing has used; no topic exists yet."""
     return KafkaSettings(brokers=kafka_brokers, topic_prefix=f"test-{uuid.uuid4().hex[:12]}")
+
+
+@pytest.fixture
+def embedded_kafka():
+    with EmbeddedBroker() as broker:
+        yield KafkaSettings(brokers=broker.brokers)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ COMMANDS = (
     "hook",
     "nvtx",
     "stream",
+    "act",
     "replay",
     "dlq",
     "verdicts",

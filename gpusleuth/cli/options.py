@@ -1,13 +1,16 @@
 """Flags and start-up steps that several commands share."""
 
+import getpass
 import importlib.util
 import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gpusleuth.report.text import printable
 from gpusleuth.schemas.errors import UserError
 
 ConfigFile = Annotated[
@@ -20,6 +23,10 @@ Brokers = Annotated[
 StoreLocation = Annotated[
     str | None,
     typer.Option("--store", metavar="URL|FOLDER", help="A ClickHouse URL, or a folder for chDB."),
+]
+ListenAt = Annotated[
+    str | None,
+    typer.Option("--listen", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz."),
 ]
 SavedPaths = Annotated[
     list[Path],
@@ -54,6 +61,12 @@ def require_server_extra(command: str) -> None:
         raise UserError(
             f"`{command}` needs the server extra: run pip install '.[server]' in a gpusleuth clone"
         )
+
+
+def current_user() -> str:
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return printable(getpass.getuser())
+    return "unknown"
 
 
 def log_to_stderr() -> None:

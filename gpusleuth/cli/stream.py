@@ -3,13 +3,11 @@
 import logging
 import os
 import sys
-from typing import Annotated
-
-import typer
 
 from gpusleuth.cli.options import (
     Brokers,
     ConfigFile,
+    ListenAt,
     StoreLocation,
     log_to_stderr,
     require_server_extra,
@@ -24,12 +22,7 @@ def stream(
     config: ConfigFile = None,
     brokers: Brokers = None,
     store: StoreLocation = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(
-            "--listen", metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz."
-        ),
-    ] = None,
+    listen: ListenAt = None,
 ) -> None:
     """Run a worker that turns the fleet's telemetry into verdicts.
 

@@ -1,6 +1,5 @@
 """`gpusleuth verdicts`: what the stream job has concluded, and what people think of it."""
 
-import getpass
 import json
 import sys
 import time
@@ -16,6 +15,7 @@ from gpusleuth.cli.options import (
     Since,
     StoreLocation,
     Until,
+    current_user,
     require_server_extra,
 )
 from gpusleuth.investigate.periods import period_ms
@@ -102,12 +102,6 @@ def _list(
         print(f"gpusleuth: there are more than these {limit}; raise --limit", file=sys.stderr)
 
 
-def _user() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return getpass.getuser()
-    return "unknown"
-
-
 @verdicts.command()
 def mark(
     context: typer.Context,
@@ -128,7 +122,7 @@ def mark(
     settings = load_config(config or outer_config, {"store.location": store or outer_store})
     reader = open_reader(settings.store)
     verdict = reader.verdict(id)
-    reader.mark(Mark(verdict.cluster, verdict.id, judgement, note, _user()))
+    reader.write(Mark(verdict.cluster, verdict.id, judgement, note, current_user()))
     told = f"Marked {verdict.id} {judgement}."
     for row in reader.named("precision", {"cluster": verdict.cluster, "pattern": verdict.pattern}):
         told += f" {verdict.pattern} was right in {row['marked_right']} of {row['marked']} marked."

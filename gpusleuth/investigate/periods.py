@@ -12,12 +12,17 @@ _HOW = "an age such as 30m, 2h or 7d, or a time such as 2026-03-02T09:00"
 _LATEST_MS = 9_000_000_000_000
 
 
+def span_s(text: str) -> float | None:
+    span = _AGO.fullmatch(text.strip())
+    return float(span[1]) * _SECONDS[span[2]] if span else None
+
+
 def moment_ms(text: str | None, name: str) -> int | None:
     if text is None:
         return None
     try:
-        if ago := _AGO.fullmatch(text.strip()):
-            seconds = time.time() - float(ago[1]) * _SECONDS[ago[2]]
+        if (ago_s := span_s(text)) is not None:
+            seconds = time.time() - ago_s
         else:
             moment = datetime.fromisoformat(text.strip().removesuffix(" UTC"))
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -10,7 +10,7 @@ from gpusleuth.schemas.batch import Block, batch_record
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.schemas.verdict import Verdict
 from gpusleuth.stream_jobs.broker import Broker
-from gpusleuth.stream_jobs.provisioning import ensure_topics
+from gpusleuth.stream_jobs.provisioning import WORKER_TOPICS, ensure_topics
 from gpusleuth.stream_jobs.settings import StreamSettings
 from tests.engine.cluster import LANES, Cluster
 from tests.stream.support import messages, worker_environment
@@ -56,7 +56,7 @@ def said(kafka):
 
 
 def test_only_the_node_that_died_is_blamed(kafka_server, kafka, store_settings, start_gpusleuth):
-    ensure_topics(Broker(kafka, lambda: None), StreamSettings(partitions=PARTITIONS))
+    ensure_topics(Broker(kafka, lambda: None), StreamSettings(partitions=PARTITIONS), WORKER_TOPICS)
     shippers = Shippers(kafka)
     shippers.run(3)
 

@@ -76,7 +76,7 @@ def test_only_a_machines_own_incidents_count(store, reader):
     innocent = [fault(4, action=software), fault(5, replayed=True), fault(6, severity="info")]
     store.insert_verdicts([*together, broken_job, *innocent, fault(7), fault(8, cluster="west")])
     assert offenders(reader) == {"n1": 2, f"n1 {SLOT}": 2}
-    reader.mark(Mark("default", fault(7).id, "wrong", "", "ada"))
+    reader.write(Mark("default", fault(7).id, "wrong", "", "ada"))
     assert offenders(reader) == {}
     untouched = [broken_job, fault(1, action=software), fault(1, replayed=True)]
     assert escalate(reader, untouched) == untouched
@@ -116,7 +116,7 @@ def test_the_review_adds_up_incidents_and_gpu_hours(store, reader, run):
     last_seen = {"job": "d", "node": "n1", "time_ms": round(ago(0.75).timestamp() * 1000)}
     store.insert_events("gpu_processes", events("gpu_processes", last_seen))
     for id, mark in (("e", "right"), ("e", "wrong"), ("a", "right")):
-        reader.mark(Mark("default", id, mark, "", "ada"))
+        reader.write(Mark("default", id, mark, "", "ada"))
     review = json.loads(run("fleet", "--json").stdout)
     names = ("pattern", "incidents", "jobs_hit", "hours_between", "gpu_hours_lost", "precision")
     assert [[each[name] for name in names] for each in review["patterns"]] == [

@@ -7,7 +7,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.stream_jobs.broker import Broker
-from gpusleuth.stream_jobs.provisioning import ensure_topics
+from gpusleuth.stream_jobs.provisioning import WORKER_TOPICS, ensure_topics
 from gpusleuth.stream_jobs.schema_directory import SchemaDirectory
 from gpusleuth.stream_jobs.settings import StreamSettings
 from tests.stream.support import produce
@@ -15,7 +15,7 @@ from tests.stream.support import produce
 
 def ensure(kafka, **settings):
     broker = Broker(kafka, lambda: None)
-    ensure_topics(broker, StreamSettings(**settings))
+    ensure_topics(broker, StreamSettings(**settings), WORKER_TOPICS)
     return broker
 
 

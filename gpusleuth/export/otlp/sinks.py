@@ -5,8 +5,6 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO, Protocol
 
 import urllib3
@@ -15,6 +13,7 @@ from urllib3.exceptions import HTTPError, SSLError
 
 from gpusleuth.export.settings import ExportSettings
 from gpusleuth.schemas.errors import UserError
+from gpusleuth.schemas.retry_after import asked_pause_s
 from gpusleuth.schemas.security import Tls
 from gpusleuth.shippers.otlp import wire
 
@@ -24,7 +23,7 @@ PATIENCE_S = 60.0
 _RETRYABLE = (429, 502, 503, 504)
 # These are about one request. Any other refusal would meet every request alike.
 _BAD_DATA = (400, 413)
-_LONGEST_PAUSE_S, _LONGEST_ASKED_S = 30.0, 3600.0
+_LONGEST_PAUSE_S = 30.0
 _TIMEOUT = urllib3.Timeout(connect=10, read=30)
 _ANSWER_BYTES = 1 << 16
 
@@ -48,14 +47,6 @@ class File:
 
 def _quoted(text: str) -> str:
     return repr(" ".join(text[:300].split()))[1:-1]
-
-
-def _asked_pause_s(retry_after: str) -> float:
-    with suppress(ValueError, OverflowError):
-        if retry_after.isdigit():
-            return min(int(retry_after), _LONGEST_ASKED_S)
-        return min(parsedate_to_datetime(retry_after).timestamp() - time.time(), _LONGEST_ASKED_S)
-    return 0
 
 
 class Endpoint:
@@ -91,7 +82,7 @@ class Endpoint:
                         log.info("%s answers again", url)
                     return _rejected(url, status, answer, records)
                 problem = _refusal(status, answer)
-            pause_s = max(_asked_pause_s(retry_after), backoff_s * random.uniform(0.8, 1.2))
+            pause_s = max(asked_pause_s(retry_after), backoff_s * random.uniform(0.8, 1.2))
             if waited_s + pause_s > self._patience_s:
                 raise UserError(f"gave up on {url}: {problem}")
             if not waited_s:

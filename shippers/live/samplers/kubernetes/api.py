@@ -29,21 +29,24 @@ class NotInClusterError(OSError):
         super().__init__(f"{cause}; run ship in a pod with a service account token")
 
 
+def server_url() -> str:
+    if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
+        raise NotInClusterError("KUBERNETES_SERVICE_HOST is not set")
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+
+
 class Api:
     def __init__(self, account: Path) -> None:
         self._account = account
 
     @contextmanager
     def open(self, path: str, query: Row, within_s: float) -> Iterator[HTTPResponse]:
-        if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
-            raise NotInClusterError("KUBERNETES_SERVICE_HOST is not set")
+        url = f"{server_url()}/api/v1/{path}?{urlencode(query)}"
         try:
             token = (self._account / "token").read_text().strip()  # the kubelet renews it
         except OSError as error:
             raise NotInClusterError(f"{error.filename} cannot be read") from error
-        port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        url = f"https://{address}/api/v1/{path}?{urlencode(query)}"
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/json"}
         with web.get(url, within_s, headers, str(self._account / "ca.crt")) as answer:
             yield answer.body

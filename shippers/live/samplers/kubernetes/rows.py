@@ -42,7 +42,7 @@ def event_rows(event: Row) -> list[Row]:
     return _rows(records)
 
 
-def _gpu_containers(pod: Row) -> set[str]:
+def gpu_containers(pod: Row) -> set[str]:
     return {
         container["name"]
         for container in pod["spec"]["containers"]
@@ -63,7 +63,7 @@ def _state_rows(name: str, status: Row, node: str | None = None) -> list[Row]:
 
 def pod_rows(pod: Row) -> list[Row]:
     """With the job and attempt that its logs have. None for a pod that asks for no GPU."""
-    if not (wanted := _gpu_containers(pod)):
+    if not (wanted := gpu_containers(pod)):
         return []
     meta, status = pod["metadata"], pod.get("status") or {}
     name, is_deleted = meta["name"], bool(meta.get("deletionTimestamp"))

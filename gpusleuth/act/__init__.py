@@ -1,0 +1,1 @@
+"""Consumes verdicts: tells people, and drains nodes where that is allowed."""
