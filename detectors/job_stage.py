@@ -5,18 +5,18 @@ from bisect import bisect_right, insort
 import msgspec
 
 from gpusleuth.detectors.catalog import Catalog
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.judge import Judge
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.ledger import Ledger
 from gpusleuth.detectors.live.evidence import current_findings, current_snapshots, is_moving
-from gpusleuth.detectors.machines import Machines
-from gpusleuth.detectors.revisions import revise
 from gpusleuth.detectors.settings import DetectSettings
 from gpusleuth.detectors.silence.absences import Absences
 from gpusleuth.detectors.silence.findings import silence_of
 from gpusleuth.detectors.silence.fleet import Fleet, incident_of
 from gpusleuth.detectors.silence.lanes import Lanes
 from gpusleuth.detectors.state import Cursor, dump_state, load_state, pack, unpack
+from gpusleuth.detectors.verdicts.judge import Judge
+from gpusleuth.detectors.verdicts.revisions import revise
 from gpusleuth.detectors.window import MOST_OF_A_KIND_ON_A_NODE, QUIET_MS, Window, event_time
 from gpusleuth.schemas.findings import Finding, FindingBatch
 from gpusleuth.schemas.verdict import Verdict

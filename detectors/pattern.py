@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.signature import Signature
+from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.schemas.verdict import Confidence, Culprit, Evidence, Severity
 
 

@@ -7,14 +7,14 @@ from functools import cache, partial
 from importlib.metadata import entry_points
 from typing import ParamSpec, TypeVar
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines, machine_of
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.settings import SiteSignature
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.findings import Role
 from gpusleuth.schemas.verdict import Culprit

@@ -1,12 +1,12 @@
 """All that a pattern in another package may import. docs/extending.md says what is stable."""
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite
 from gpusleuth.schemas.verdict import Culprit
 
 __all__ = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from gpusleuth.detectors.repeats import incidents_up_to, raised
+from gpusleuth.detectors.hardware.repeats import incidents_up_to, raised
 from gpusleuth.schemas.notation import unix_ms
 from gpusleuth.schemas.verdict import Verdict
 from gpusleuth.sql.errors import QueryError

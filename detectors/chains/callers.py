@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from gpusleuth.detectors.activity import Activity, activity_of
 from gpusleuth.detectors.chains.state import Link, Process
+from gpusleuth.detectors.jobs.activity import Activity, activity_of
 
 _LONGEST_FRAME, _MOST_FRAMES = 160, 256
 _NOT_THEIRS = re.compile(r"(?:site|dist)-packages/|/lib/python\d|\(<|\((?:torch|ctypes)/")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.lags import CitedLag, lags_in
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.pace.lags import CitedLag, lags_in
 from gpusleuth.detectors.pattern import Hypothesis
 from gpusleuth.detectors.stamps import as_datetime
-from gpusleuth.detectors.wording import counted, name_culprits
+from gpusleuth.detectors.verdicts.wording import counted, name_culprits
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Confidence, Culprit, Evidence, Verdict
 

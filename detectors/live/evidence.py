@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.live.counters import counters_in
-from gpusleuth.detectors.roster import whole_number
 from gpusleuth.schemas.findings import Finding, RankSnapshot, Role, Stamp
 from gpusleuth.schemas.notation import NCCL_PROBES
 

@@ -2,18 +2,18 @@
 
 from functools import cached_property
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.activity import Activity
-from gpusleuth.detectors.hangs import explain_hang
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.jobs.activity import Activity
+from gpusleuth.detectors.jobs.hangs import explain_hang
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.open_saves import open_saves
+from gpusleuth.detectors.jobs.roster import whole_number
+from gpusleuth.detectors.jobs.standstill import duration
 from gpusleuth.detectors.live.counters import Standings, counters_in
 from gpusleuth.detectors.live.evidence import moved_ms, ran_until_ms
 from gpusleuth.detectors.live.probed import ProbedRanks
-from gpusleuth.detectors.open_saves import open_saves
 from gpusleuth.detectors.pattern import Hypothesis
-from gpusleuth.detectors.roster import whole_number
-from gpusleuth.detectors.standstill import duration
-from gpusleuth.detectors.wording import cite, counted, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.notation import NCCL_PROBES
 from gpusleuth.schemas.verdict import Evidence

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from statistics import median
 
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import only, whole_number
 from gpusleuth.detectors.metrics.ranks import Moment, RankReadings
-from gpusleuth.detectors.roster import only, whole_number
-from gpusleuth.detectors.wording import cite, counted, name_culprits
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Confidence, Culprit, Evidence
 

@@ -1,11 +1,11 @@
 """What to say of the moment at which a loss went wrong."""
 
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.names import step_in
 from gpusleuth.detectors.pattern import Hypothesis
 from gpusleuth.detectors.stamps import gap
-from gpusleuth.detectors.wording import cite, shortened
+from gpusleuth.detectors.verdicts.wording import cite, shortened
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Evidence
 

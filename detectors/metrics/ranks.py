@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics import names
 from gpusleuth.detectors.metrics.points import LOWER, Found, Notes, cited, kept
 from gpusleuth.schemas.findings import Finding, Role

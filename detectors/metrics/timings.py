@@ -2,12 +2,12 @@
 
 from statistics import median
 
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.metrics.ranks import Moment, RankReadings
-from gpusleuth.detectors.rank_comparison import Lag, Round, compare
-from gpusleuth.detectors.roster import whole_number
+from gpusleuth.detectors.pace.rank_comparison import Lag, Round, compare
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite
+from gpusleuth.detectors.verdicts.wording import cite
 from gpusleuth.schemas.findings import Role
 from gpusleuth.schemas.verdict import Evidence
 

@@ -1,10 +1,8 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.activity import Activity
-from gpusleuth.detectors.hangs import explain_hang
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.machines import Machines
-from gpusleuth.detectors.open_saves import (
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.activity import Activity
+from gpusleuth.detectors.jobs.hangs import explain_hang
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.open_saves import (
     began_at,
     earlier_seconds,
     open_saves,
@@ -12,9 +10,8 @@ from gpusleuth.detectors.open_saves import (
     reports_ends,
     usual_seconds,
 )
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import whole_number
-from gpusleuth.detectors.standstill import (
+from gpusleuth.detectors.jobs.roster import whole_number
+from gpusleuth.detectors.jobs.standstill import (
     Stacks,
     duration,
     seconds_between,
@@ -22,7 +19,10 @@ from gpusleuth.detectors.standstill import (
     stopped_after,
     timeouts_of,
 )
-from gpusleuth.detectors.wording import cite, name_culprits
+from gpusleuth.detectors.live.stall import Stall, is_watched
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Culprit, Evidence
 

@@ -1,14 +1,14 @@
 import re
 from collections import Counter, defaultdict
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.dumped_mismatches import by_elimination, dumped_mismatch
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.dumps.mismatch_wording import by_elimination, dumped_mismatch
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import whole_number
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, counted, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.notation import MAX_RANKS
 

@@ -1,13 +1,13 @@
 import re
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.blame import accused, authors, errors_of, is_in_run, others_than
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.xids import xids_of
+from gpusleuth.detectors.jobs.blame import accused, authors, errors_of, is_in_run, others_than
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite
-from gpusleuth.detectors.xids import xids_of
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Confidence
 

@@ -1,14 +1,14 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.activity import Activity
 from gpusleuth.detectors.chains.telling import tell
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.activity import Activity
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.standstill import Stacks, processes_of, timeouts_of
 from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.machines import Machines
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.patterns import rank_crash
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.standstill import Stacks, processes_of, timeouts_of
-from gpusleuth.detectors.wording import cite, counted, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Culprit
 

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.readings import on_node
 from gpusleuth.detectors.pattern import Depth, Pattern
-from gpusleuth.detectors.readings import on_node
+from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.schemas.verdict import Culprit
 
 

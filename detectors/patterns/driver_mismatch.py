@@ -2,14 +2,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.readings import diagnosed_faults, gpus, on_node
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import diagnosed_faults, gpus, on_node
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, counted, name_culprits, shortened
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits, shortened
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Culprit
 

@@ -1,18 +1,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.fault_folding import CHECK_SWITCH
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
-from gpusleuth.detectors.network import failed_links, was_stopped_before
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.folding import CHECK_SWITCH
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.readings import Readings, on_node, ports
+from gpusleuth.detectors.hardware.xids import by_device
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.network import failed_links, was_stopped_before
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import Readings, on_node, ports
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
-from gpusleuth.detectors.wording import cite, counted
-from gpusleuth.detectors.xids import by_device
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.verdict import Culprit
 
 # Each counter's name, and the errors and errors an hour that make a bad link.

@@ -1,17 +1,11 @@
 import re
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.device_errors import reported
-from gpusleuth.detectors.fault import Fault, Proof
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of, seconds_apart
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import diagnosed_faults, gauge_faults, gpus
-from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.signatures.kernel import AMDGPU, PCI
-from gpusleuth.detectors.wording import name_gpu
-from gpusleuth.detectors.xids import (
+from gpusleuth.detectors.hardware.device_errors import reported
+from gpusleuth.detectors.hardware.fault import Fault, Proof
+from gpusleuth.detectors.hardware.machines import Machines, machine_of, seconds_apart
+from gpusleuth.detectors.hardware.readings import diagnosed_faults, gauge_faults, gpus
+from gpusleuth.detectors.hardware.xids import (
     SECONDARY,
     asks_for_reset,
     by_device,
@@ -20,6 +14,12 @@ from gpusleuth.detectors.xids import (
     xids_beside,
     xids_of,
 )
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.signature import Signature
+from gpusleuth.detectors.signatures.kernel import AMDGPU, PCI
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_gpu
 from gpusleuth.schemas.findings import Finding
 
 _NEEDS_RESET = re.compile(r"(?i)requires? reset|reset.required|ERR!|^Unknown Error|timed? ?out")

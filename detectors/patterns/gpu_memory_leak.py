@@ -1,10 +1,10 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.allocator import figures_in
 from gpusleuth.detectors.chains.telling import chains_of, links_of, tell
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.allocator import figures_in
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.wording import cite, counted, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Culprit
 

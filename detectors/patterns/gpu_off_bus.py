@@ -2,17 +2,23 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.device_errors import reported
-from gpusleuth.detectors.fault import Fault, Proof
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.device_errors import reported
+from gpusleuth.detectors.hardware.fault import Fault, Proof
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.readings import (
+    Readings,
+    diagnosed_faults,
+    gauge_faults,
+    gpus,
+    pci_devices,
+)
+from gpusleuth.detectors.hardware.xids import by_device, xids_of
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import Readings, diagnosed_faults, gauge_faults, gpus, pci_devices
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import AMDGPU, PCI
-from gpusleuth.detectors.wording import name_gpu
-from gpusleuth.detectors.xids import by_device, xids_of
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_gpu
 from gpusleuth.schemas.verdict import Culprit
 
 _LOST = r"Unable to determine the device handle|GPU is lost|GPU_IS_LOST|fallen off the bus"

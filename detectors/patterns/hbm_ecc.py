@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.device_errors import reported
-from gpusleuth.detectors.fault import Fault, Proof
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.device_errors import reported
+from gpusleuth.detectors.hardware.fault import Fault, Proof
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.readings import Readings, diagnosed_faults, gauge_faults, gpus
+from gpusleuth.detectors.hardware.xids import by_device, xid_faults
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import Readings, diagnosed_faults, gauge_faults, gpus
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import AMDGPU
-from gpusleuth.detectors.wording import name_gpu
-from gpusleuth.detectors.xids import by_device, xid_faults
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_gpu
 
 _WATCH = Remedy(
     "watch", "Reset the GPU when it is next idle, and drain the node if memory errors follow."

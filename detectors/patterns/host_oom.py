@@ -1,7 +1,7 @@
 import re
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.blame import (
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.blame import (
     authors,
     errors_of,
     is_in_run,
@@ -9,14 +9,14 @@ from gpusleuth.detectors.blame import (
     kills,
     others_than,
 )
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import only, whole_number
+from gpusleuth.detectors.jobs.stops import is_oom_kill
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import only, whole_number
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.stamps import gap
-from gpusleuth.detectors.stops import is_oom_kill
-from gpusleuth.detectors.wording import cite, counted, shortened
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, shortened
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Confidence, Culprit
 

@@ -1,17 +1,22 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.fault_folding import CHECK_SWITCH
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of, seconds_apart, seconds_between
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.folding import CHECK_SWITCH
+from gpusleuth.detectors.hardware.machines import (
+    Machines,
+    machine_of,
+    seconds_apart,
+    seconds_between,
+)
+from gpusleuth.detectors.hardware.readings import Growth, Readings, on_node, ports
+from gpusleuth.detectors.hardware.xids import by_device
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import Growth, Readings, on_node, ports
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
-from gpusleuth.detectors.wording import cite, counted
-from gpusleuth.detectors.xids import by_device
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.findings import Finding, Stamp
 from gpusleuth.schemas.verdict import Culprit
 

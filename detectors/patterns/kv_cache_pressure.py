@@ -1,8 +1,8 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.wording import cite, counted
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Confidence
 

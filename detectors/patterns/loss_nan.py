@@ -1,12 +1,12 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics import nan_errors
 from gpusleuth.detectors.metrics.names import step_in
 from gpusleuth.detectors.metrics.onset import account_of, at_step, standing
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 from gpusleuth.schemas.findings import Role
 
 _SKIPS_AT_THE_FLOOR = 3

@@ -1,10 +1,10 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.onset import account_of, at_step, standing
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite
 
 
 def explain(job: Job, machines: Machines) -> Hypothesis | None:

@@ -1,12 +1,12 @@
 import re
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import only
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import only
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, counted, shortened
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted, shortened
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Culprit
 

@@ -1,9 +1,9 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.hangs import explain_hang
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.hangs import explain_hang
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.machines import Machines
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.verdicts.actions import Remedy
 
 
 def explain(job: Job, machines: Machines) -> Hypothesis | None:

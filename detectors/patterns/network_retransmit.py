@@ -1,6 +1,6 @@
-from gpusleuth.detectors.actions import Remedy
 from gpusleuth.detectors.chains.telling import explainer
 from gpusleuth.detectors.pattern import Depth, Pattern
+from gpusleuth.detectors.verdicts.actions import Remedy
 
 PATTERN = Pattern(
     id="network_retransmit",

@@ -1,15 +1,15 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Proof
-from gpusleuth.detectors.job import Job
+from gpusleuth.detectors.hardware.fault import Fault, Proof
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.live.evidence import ran_until_ms
 from gpusleuth.detectors.live.stall import Stall
-from gpusleuth.detectors.machines import Machines
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import whole_number
 from gpusleuth.detectors.signatures.symptoms import WAITING_KINDS
-from gpusleuth.detectors.wording import cite, counted
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Culprit
 

@@ -1,17 +1,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.device_errors import reported
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of, seconds_apart
+from gpusleuth.detectors.hardware.device_errors import reported
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.machines import Machines, machine_of, seconds_apart
+from gpusleuth.detectors.hardware.readings import (
+    Readings,
+    diagnosed_faults,
+    gauge_faults,
+    gpus,
+    on_node,
+)
+from gpusleuth.detectors.hardware.xids import HARMLESS_SXIDS, by_device, xid_faults
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.readings import Readings, diagnosed_faults, gauge_faults, gpus, on_node
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
-from gpusleuth.detectors.wording import name_gpu
-from gpusleuth.detectors.xids import HARMLESS_SXIDS, by_device, xid_faults
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_gpu
 from gpusleuth.schemas.verdict import Culprit
 
 _SAME_EVENT_S = 60

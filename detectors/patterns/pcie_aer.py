@@ -1,10 +1,8 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm, Proof
-from gpusleuth.detectors.machines import Machines, machine_of, seconds_between
-from gpusleuth.detectors.pattern import Depth, Pattern
-from gpusleuth.detectors.readings import (
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.machines import Machines, machine_of, seconds_between
+from gpusleuth.detectors.hardware.readings import (
     Growth,
     Readings,
     diagnosed_faults,
@@ -12,9 +10,11 @@ from gpusleuth.detectors.readings import (
     on_node,
     pci_devices,
 )
+from gpusleuth.detectors.hardware.xids import by_device
+from gpusleuth.detectors.pattern import Depth, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
-from gpusleuth.detectors.xids import by_device
+from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Culprit
 

@@ -2,13 +2,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm
-from gpusleuth.detectors.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.fault import Fault, Harm
+from gpusleuth.detectors.hardware.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.readings import (
+    Readings,
+    diagnosed_faults,
+    gpus,
+    on_node,
+    pci_devices,
+)
 from gpusleuth.detectors.pattern import Depth, Pattern
-from gpusleuth.detectors.readings import Readings, diagnosed_faults, gpus, on_node, pci_devices
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
+from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Culprit
 

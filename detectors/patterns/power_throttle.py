@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault, Harm
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault, Harm
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.throttling import throttled
+from gpusleuth.detectors.hardware.xids import xid_faults
 from gpusleuth.detectors.pattern import Depth, Pattern
-from gpusleuth.detectors.throttling import throttled
-from gpusleuth.detectors.xids import xid_faults
+from gpusleuth.detectors.verdicts.actions import Remedy
 
 
 def find_faults(machines: Machines) -> Iterator[Fault]:

@@ -1,9 +1,9 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.stops import Reason
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.stops import Reason
-from gpusleuth.detectors.wording import cite, shortened
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, shortened
 from gpusleuth.schemas.verdict import Culprit
 
 _REMEDIES = {

@@ -2,13 +2,13 @@ import re
 
 from msgspec.structs import replace
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.blame import Kill, accused, authors, kills, own_errors
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.blame import Kill, accused, authors, kills, own_errors
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, shortened
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, shortened
 from gpusleuth.schemas.findings import Finding, Role
 from gpusleuth.schemas.verdict import Confidence, Culprit
 

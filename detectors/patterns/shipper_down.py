@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.pattern import Depth, Pattern
+from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.schemas.verdict import Culprit
 
 

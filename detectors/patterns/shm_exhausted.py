@@ -1,13 +1,13 @@
 import re
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.blame import errors_of
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.storage import is_in_shared_memory
+from gpusleuth.detectors.jobs.blame import errors_of
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.storage import is_in_shared_memory
-from gpusleuth.detectors.wording import cite
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite
 
 _ECHO = re.compile(r"DataLoader|NCCL|nccl|Bus error|SIGBUS|SIGABRT|No space left|Empty|EOFError")
 _FULL_VOLUME = re.compile(r"(?i)emptydir volume \W{0,2}[\w-]{0,60}shm")

@@ -1,14 +1,14 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines, machine_of
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines, machine_of
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.corruption import Suspicion, nan_follows_node, odd_replica
 from gpusleuth.detectors.metrics.onset import standing
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, name_culprits, name_gpu
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, name_culprits, name_gpu
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Culprit
 

@@ -2,22 +2,22 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.blame import errors_of, is_in_run, others_than
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.roster import only
-from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.stamps import gap, surely_before
-from gpusleuth.detectors.storage import (
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.storage import (
     KERNEL_SIGNATURES,
     by_machine,
     has_ended,
     is_in_shared_memory,
 )
-from gpusleuth.detectors.wording import cite, counted
+from gpusleuth.detectors.jobs.blame import errors_of, is_in_run, others_than
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.jobs.roster import only
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.signature import Signature
+from gpusleuth.detectors.stamps import gap, surely_before
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Confidence, Culprit
 

@@ -1,12 +1,12 @@
 import re
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.lags import cost_of, lags_in
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
+from gpusleuth.detectors.pace.lags import cost_of, lags_in
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
 from gpusleuth.detectors.signature import Signature
-from gpusleuth.detectors.wording import cite, name_culprits
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 from gpusleuth.schemas.verdict import Culprit
 
 _NAMED = re.compile(r"StragglerId\(rank=(\d{1,7}), node='([\w-]+)")

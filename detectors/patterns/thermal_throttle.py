@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.fault import Fault
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.throttling import throttled
 from gpusleuth.detectors.pattern import Depth, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import AMDGPU
-from gpusleuth.detectors.throttling import throttled
-from gpusleuth.detectors.wording import name_gpu
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_gpu
 
 
 def find_faults(machines: Machines) -> Iterator[Fault]:

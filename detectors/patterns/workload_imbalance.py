@@ -1,11 +1,11 @@
-from gpusleuth.detectors.actions import Remedy
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.lags import cost_of, lags_in
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.timings import PIPELINE_SIZE
+from gpusleuth.detectors.pace.lags import cost_of, lags_in
+from gpusleuth.detectors.pace.rank_comparison import Lag
 from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
-from gpusleuth.detectors.rank_comparison import Lag
-from gpusleuth.detectors.wording import name_ranks
+from gpusleuth.detectors.verdicts.actions import Remedy
+from gpusleuth.detectors.verdicts.wording import name_ranks
 
 
 def _name_stages(lag: Lag) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpusleuth.detectors.judge import Judge
-from gpusleuth.detectors.revisions import revise
 from gpusleuth.detectors.silence.absences import Absence, Absences
 from gpusleuth.detectors.silence.findings import shared_silence_of, silence_of
 from gpusleuth.detectors.silence.lanes import Lanes
+from gpusleuth.detectors.verdicts.judge import Judge
+from gpusleuth.detectors.verdicts.revisions import revise
 from gpusleuth.schemas.findings import Finding
 from gpusleuth.schemas.verdict import Verdict
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 import msgspec
 
-from gpusleuth.detectors.roster import whole_number
+from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.silence.timeline import Timeline
 from gpusleuth.schemas.batch import BatchHeader
 from gpusleuth.schemas.findings import FLEET, Advance, Finding, FindingBatch, Presence, Pulse

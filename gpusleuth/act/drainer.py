@@ -13,7 +13,7 @@ from gpusleuth.act.records import Drain
 from gpusleuth.act.schedulers.interface import Node, Scheduler
 from gpusleuth.act.settings import DrainSettings, is_among
 from gpusleuth.act.web import RefusedError
-from gpusleuth.detectors.actions import is_plain_name
+from gpusleuth.detectors.verdicts.actions import is_plain_name
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.notation import unix_ms
 from gpusleuth.schemas.verdict import Verdict

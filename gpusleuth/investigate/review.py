@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from gpusleuth.detectors.repeats import MEMORY_DAYS
+from gpusleuth.detectors.hardware.repeats import MEMORY_DAYS
 from gpusleuth.sql.reader import Reader
 
 

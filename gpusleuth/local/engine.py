@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gpusleuth.detectors.arbitration import SEVERITIES
 from gpusleuth.detectors.chains.telling import all_told
 from gpusleuth.detectors.frames import Telemetry
 from gpusleuth.detectors.job_stage import JobStage
 from gpusleuth.detectors.node_stage import NodeStage
 from gpusleuth.detectors.settings import DetectSettings
+from gpusleuth.detectors.verdicts.arbitration import SEVERITIES
 from gpusleuth.schemas.batch import BatchHeader, Block
 from gpusleuth.schemas.findings import CLOCK_TICK
 from gpusleuth.schemas.verdict import Verdict

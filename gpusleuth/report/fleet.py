@@ -1,6 +1,6 @@
 """The weekly review in the terminal."""
 
-from gpusleuth.detectors.wording import counted
+from gpusleuth.detectors.verdicts.wording import counted
 from gpusleuth.investigate.review import Review
 from gpusleuth.report import words
 from gpusleuth.report.table import print_table

@@ -1,8 +1,8 @@
 """The catalog in words: for `gpusleuth patterns`, and as docs/patterns.md."""
 
-from gpusleuth.detectors.actions import example_command
 from gpusleuth.detectors.catalog import built_in_patterns
 from gpusleuth.detectors.pattern import Pattern
+from gpusleuth.detectors.verdicts.actions import example_command
 
 _INTRODUCTION = """\
 # Patterns

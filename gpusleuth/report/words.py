@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpusleuth.detectors.wording import counted
+from gpusleuth.detectors.verdicts.wording import counted
 from gpusleuth.schemas.verdict import Culprit, Evidence, Moment, Verdict, Wait
 
 if TYPE_CHECKING:  # every command that prints a verdict imports this

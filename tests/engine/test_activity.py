@@ -1,6 +1,6 @@
 import pytest
 
-from gpusleuth.detectors.activity import Activity, activity_of
+from gpusleuth.detectors.jobs.activity import Activity, activity_of
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpusleuth.detectors.deadlocks import circle_in
-from gpusleuth.detectors.mismatches import mismatches_in
-from gpusleuth.detectors.wait_graph import WaitGraph
+from gpusleuth.detectors.dumps.deadlocks import circle_in
+from gpusleuth.detectors.dumps.mismatches import mismatches_in
+from gpusleuth.detectors.dumps.wait_graph import WaitGraph
 from gpusleuth.schemas.findings import RankSnapshot
 from tests.engine.layouts import Call, as_files, recording
 from tests.engine.lines import steps, timeouts

@@ -4,10 +4,10 @@ import pytest
 
 from gpusleuth.detectors.catalog import Catalog
 from gpusleuth.detectors.engine import judge_saved
-from gpusleuth.detectors.fault_arbitration import Ruling, deepen, find_faults
 from gpusleuth.detectors.frames import Telemetry
-from gpusleuth.detectors.job import Job
-from gpusleuth.detectors.machines import Machines
+from gpusleuth.detectors.hardware.arbitration import Ruling, deepen, find_faults
+from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.node_stage import NodeStage
 from gpusleuth.detectors.pattern import Hypothesis
 from gpusleuth.detectors.settings import DetectSettings

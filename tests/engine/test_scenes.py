@@ -2,9 +2,9 @@
 
 from gpusleuth.demo.pipeline import INCIDENTS
 from gpusleuth.detectors.engine import judge_saved
-from gpusleuth.detectors.revisions import revise
 from gpusleuth.detectors.settings import DetectSettings
 from gpusleuth.detectors.stamps import as_datetime
+from gpusleuth.detectors.verdicts.revisions import revise
 from gpusleuth.schemas.notation import parse_ranks
 from gpusleuth.schemas.verdict import NodeRanks, Scene, Wait
 from gpusleuth.shippers.saved import SavedFiles

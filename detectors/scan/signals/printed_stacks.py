@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from gpusleuth.detectors.activity import Activity, describe
+from gpusleuth.detectors.jobs.activity import Activity, describe
 from gpusleuth.detectors.scan.lines import line_finding
 from gpusleuth.detectors.scan.prefixes import Speaker, speaker_of
 from gpusleuth.detectors.scan.signals import NotesOf, Scanned

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gpusleuth.detectors.activity import describe
+from gpusleuth.detectors.jobs.activity import describe
 from gpusleuth.detectors.scan.lines import finding_at
 from gpusleuth.detectors.scan.signals import NotesOf, Scanned
 from gpusleuth.schemas.findings import Role

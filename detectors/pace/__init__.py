@@ -1,0 +1,1 @@
+"""Which rank is slow, and by how much."""

@@ -1,0 +1,1 @@
+"""From the patterns' explanations to a verdict and its revisions."""
