@@ -54,6 +54,7 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m gpusleuth.report.patterns > docs/patterns.md
+	$(BIN)/python -m gpusleuth.config_page > docs/configuration.md
 
 dashboards: $(INSTALLED)
 	$(BIN)/python -m deploy.grafana.generate

@@ -31,6 +31,7 @@ _SHORT_FORMS = (RegistrySettings, OtlpSettings)
 
 class Config(Section):
     cluster: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,63}$")] = "default"
+    """Keeps apart the jobs and nodes of clusters that share a broker."""
     kafka: KafkaSettings = KafkaSettings()
     store: StoreSettings = StoreSettings()
     ship: ShipSettings = Field(default_factory=ShipSettings)

@@ -137,8 +137,11 @@ OptionalTls = Annotated[Tls | None, BeforeValidator(_from_switch)]
 
 class Sasl(Section):
     mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "SCRAM-SHA-512"
+    """Without `tls`, `PLAIN` sends the password in the clear."""
     username: Annotated[str, Field(min_length=1)]
+    """The Kafka user."""
     password: Secret
+    """That user's."""
 
 
 def connection_problem(name: str, text: str) -> tuple[str, bool]:

@@ -15,9 +15,13 @@ _ADDRESS = r"([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?"
 
 class RegistrySettings(Section):
     url: Annotated[str, Field(pattern=rf"^https?://{_ADDRESS}(/[\w./~-]*)?$")]
+    """Its address."""
     username: str | None = None
+    """For basic authentication."""
     password: Secret | None = None
+    """That user's."""
     tls: OptionalTls = None
+    """For a private authority."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,11 +39,14 @@ class RegistrySettings(Section):
 
 class KafkaSettings(Section):
     brokers: Annotated[str, Field(pattern=rf"^{_ADDRESS}(, ?{_ADDRESS})*$")] = "127.0.0.1:9092"
+    """Bootstrap servers, with commas between. Flag: `--brokers`."""
     topic_prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,200}$")] = "gpusleuth"
+    """The start of every topic's and group's name."""
     tls: OptionalTls = None
+    """How to check the brokers, and to prove oneself to them."""
     sasl: Sasl | None = None
-    # With one, the verdict topic has Confluent's framing.
     schema_registry: RegistrySettings | None = None
+    """With one, the verdict topic has Confluent's framing. A URL alone will do."""
 
     def topic(self, name: str) -> str:
         """The full name of telemetry, findings, verdicts, schemas, dlq, and so on."""

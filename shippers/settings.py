@@ -35,8 +35,9 @@ PathPattern = Annotated[str, AfterValidator(_absolute_pattern)]
 
 class LogEntry(Section):
     path: PathPattern
-    # The machine's own log, which no job can write to: its lines may get the node drained.
+    """A pattern."""
     machine: bool = False
+    """The machine's own log, which no job can write to: its lines may get the node drained."""
 
     @model_validator(mode="before")
     @classmethod
@@ -55,10 +56,12 @@ def _plain_url(url: str) -> str:
 
 class ScrapeEntry(Section):
     url: Annotated[str, Field(pattern=r"^https?://[^\s/]+"), AfterValidator(_plain_url)]
-    # The job that a server's metrics belong to, where its process can't be found by its port.
+    """Of a Prometheus exporter or an inference server."""
     job: str | None = None
-    # A GPU exporter of the machine's own, at a port that no job can take: it may get it drained.
+    """The job that a server's metrics belong to, where its process can't be found by its port."""
     machine: bool = False
+    """A GPU exporter of the machine's own, at a port that no job can take: it may get the node
+    drained."""
 
     @model_validator(mode="before")
     @classmethod
@@ -68,8 +71,9 @@ class ScrapeEntry(Section):
 
 class OtlpSettings(Section):
     listen: Listen = "4318"
-    # A request that bears it speaks for the machine: its GPU readings may get the node drained.
+    """Where to accept them."""
     machine_token: Secret | None = None
+    """A request that bears it speaks for the machine: its GPU readings may get the node drained."""
 
     @model_validator(mode="before")
     @classmethod
@@ -81,24 +85,43 @@ class ShipSettings(Section):
     node: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$")] = Field(
         default_factory=lambda: socket.gethostname().partition(".")[0]
     )
+    """The name that the scheduler uses. By default the short host name. Flag: `--node`."""
     logs: list[LogEntry] = Field(default_factory=list)
+    """Files to follow. A pattern alone will do. Flag: `--log`."""
     dumps: list[PathPattern] = Field(default_factory=list)
+    """Patterns of Flight Recorder dumps. Flag: `--dumps`."""
     kernel_log: bool = True
+    """Reads `/dev/kmsg`. Flag: `--no-kernel-log`."""
     journal: bool = True
+    """Runs `journalctl --follow` for this boot. Flag: `--no-journal`."""
     ranks: bool = True
-    # `multi` and `perf` force a kind of uprobe, which `auto` chooses by the kernel.
+    """Watches this node's ranks, for live hangs. Flag: `--no-ranks`."""
     probes: Literal["auto", "multi", "perf", "off"] = "auto"
+    """The eBPF probes. `multi` and `perf` force a kind of uprobe, which `auto` chooses by the
+    kernel. Flag: `--no-probes`."""
     exact: bool = False
+    """Counts every call, where launches are otherwise sampled."""
     gpus: bool = True
+    """Samples NVML. Flag: `--no-gpus`."""
     host: bool = True
+    """Samples the host, cgroups, InfiniBand and PCIe. Flag: `--no-host`."""
     annotations: bool = True
+    """Reads programs' marks and NVTX ranges."""
     scrape: list[ScrapeEntry] = Field(default_factory=list)
+    """Metrics to fetch. A URL alone will do. Flag: `--scrape`."""
     kubernetes: bool = False
+    """Follows this node's pods."""
     otlp: OtlpSettings | None = None
+    """Accepts OTLP logs and metrics. An address alone will do. Flag: `--otlp`."""
     listen: Listen | None = None
+    """Where to serve metrics and health. Flag: `--listen`."""
     spool_mb: Annotated[int, Field(ge=0, le=65_536)] = 256
+    """The most that the spool holds. 0 turns it off."""
     state_dir: Path | None = None
+    """Keep it on a local disk. By default `gpusleuth/ship/NODE` in `XDG_STATE_HOME` or
+    `~/.local/state`. Flag: `--state-dir`."""
     tick_seconds: Annotated[float, Field(ge=0.05, le=10)] = 1.0
+    """The time between batches."""
 
     @field_validator("probes", mode="before")
     @classmethod

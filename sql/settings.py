@@ -33,13 +33,17 @@ def _check_url(location: str) -> None:
 
 
 class StoreSettings(Section):
-    # A ClickHouse URL, or a folder for chDB. The default is `store` in the state folder.
     location: Annotated[str | None, Field(repr=False)] = None
+    """`http[s]://[USER:PASSWORD@]HOST[:PORT]`, or a folder for chDB. By default `gpusleuth/store`
+    in `XDG_STATE_HOME` or `~/.local/state`. Flag: `--store`."""
     database: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,99}$")] = "gpusleuth"
-    # These go before those in the URL.
+    """The first worker creates it."""
     username: str | None = None
+    """Goes before the one in the URL."""
     password: Secret | None = None
+    """Likewise."""
     tls: OptionalTls = None
+    """For a private authority, or a client certificate."""
 
     @model_validator(mode="after")
     def _tls_is_used(self) -> Self:

@@ -9,17 +9,21 @@ from gpusleuth.schemas.vitals import Listen
 
 
 class StreamSettings(Section):
-    # These three apply when a topic is created; an existing topic is never changed.
     partitions: Annotated[int, Field(ge=1, le=10_000)] = 6
-    # Unset: three copies, or one on each broker of a smaller cluster.
+    """Of `telemetry`, `findings` and `checkpoints`, when they are created."""
     replication: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Of every topic, when it is created. By default 3, or the number of brokers if fewer."""
     retention_hours: Annotated[int, Field(ge=1, le=1_000_000)] = 72
+    """Of the topics that are not compacted, when they are created."""
 
     checkpoint_seconds: Annotated[float, Field(gt=0, le=3600)] = 5
-    # How long a dead worker keeps its partitions. Brokers refuse less than 6 by default.
+    """The least time between checkpoints. A large state is saved less often, down to once a minute,
+    so that saving takes at most 3% of a core."""
     session_timeout_seconds: Annotated[float, Field(ge=1, le=1800)] = 20
+    """How long a dead worker, or a dead `act`, keeps its partitions. Brokers refuse less than 6 by
+    default."""
 
-    # Where /metrics, /healthz and /readyz are served. Unset: nowhere.
     listen: Listen | None = None
-    # /healthz fails once the work has stood still for this long.
+    """Where to serve metrics and health. Flag: `--listen`."""
     unhealthy_after_seconds: Annotated[float, Field(ge=1, le=86_400)] = 60
+    """How long the work may stand still before `/healthz` fails."""

@@ -48,26 +48,20 @@ def _as_list(value: Any) -> Any:
 
 Nodes = Annotated[str, AfterValidator(_checked_nodes)]
 OneOrMore = BeforeValidator(_as_list)
-Headers = Annotated[
-    dict[Name, Secret], Field(default_factory=dict, description="Such as `Authorization`")
-]
+Headers = Annotated[dict[Name, Secret], Field(default_factory=dict)]
 
 
 class SlackSettings(Section):
-    token: Secret | None = Field(
-        default=None, description="A bot token with the scope `chat:write`"
-    )
-    channel: str | None = Field(default=None, description="Where the bot posts")
-    owners: dict[str, str] = Field(
-        default_factory=dict,
-        description="A member or channel id for each job owner, used instead of `channel`",
-    )
-    webhook_url: Secret | None = Field(
-        default=None, description="An incoming webhook, instead of the three above. It cannot edit."
-    )
-    api_url: HttpUrl = Field(
-        default="https://slack.com/api", description="For a relay, or GovSlack"
-    )
+    token: Secret | None = None
+    """A bot token with the scope `chat:write`."""
+    channel: str | None = None
+    """Where the bot posts."""
+    owners: dict[str, str] = Field(default_factory=dict)
+    """A member or channel id for each job owner, used instead of `channel`."""
+    webhook_url: Secret | None = None
+    """An incoming webhook, instead of the three above. It cannot edit."""
+    api_url: HttpUrl = "https://slack.com/api"
+    """For a relay, or GovSlack."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -79,22 +73,28 @@ class SlackSettings(Section):
 
 
 class PagerDutySettings(Section):
-    routing_key: Secret = Field(description="The integration key, for the Events API v2")
-    url: HttpUrl = Field(
-        default="https://events.pagerduty.com/v2/enqueue", description="The EU region has its own"
-    )
+    routing_key: Secret
+    """The integration key, for the Events API v2."""
+    url: HttpUrl = "https://events.pagerduty.com/v2/enqueue"
+    """The EU region has its own."""
 
 
 class AlertmanagerSettings(Section):
-    url: HttpUrl = Field(description="Without `/api/v2/alerts`")
+    url: HttpUrl
+    """Without `/api/v2/alerts`."""
     headers: Headers
-    tls: OptionalTls = Field(default=None, description="For a private authority")
+    """Such as `Authorization`."""
+    tls: OptionalTls = None
+    """For a private authority."""
 
 
 class WebhookSettings(Section):
-    url: Secret = Field(description="Where each change is posted")
+    url: Secret
+    """Where each change is posted."""
     headers: Headers
-    tls: OptionalTls = Field(default=None, description="For a private authority")
+    """Such as `Authorization`."""
+    tls: OptionalTls = None
+    """For a private authority."""
 
 
 class ReceiverSettings(Section):
@@ -111,44 +111,44 @@ class ReceiverSettings(Section):
 
 
 class Route(Section):
-    to: Annotated[list[Name], OneOrMore] = Field(description="Receivers. `[]` tells no one.")
-    fault: Fault | None = Field(default=None, description="Only `hardware`, or only `software`")
-    severity: Literal["warning", "critical"] = Field(
-        default="warning", description="This or graver"
-    )
-    patterns: Annotated[list[str], OneOrMore] = Field(default=[], description="Only these patterns")
-    owners: Annotated[list[str], OneOrMore] = Field(
-        default=[], description="Only these people's jobs"
-    )
-    nodes: Nodes | None = Field(default=None, description="Only with a culprit among these")
+    to: Annotated[list[Name], OneOrMore]
+    """Receivers. `[]` tells no one."""
+    fault: Fault | None = None
+    """Only `hardware`, or only `software`."""
+    severity: Literal["warning", "critical"] = "warning"
+    """This or graver."""
+    patterns: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """Only these patterns."""
+    owners: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """Only these people's jobs."""
+    nodes: Nodes | None = None
+    """Only with a culprit among these."""
 
 
 class KubernetesSettings(Section):
-    url: HttpUrl | None = Field(
-        default=None, description="The API server. In a pod, leave all this out."
-    )
-    token: Secret | None = Field(default=None, description="A bearer token")
-    tls: OptionalTls = Field(default=None, description="Its authority, or a client certificate")
+    url: HttpUrl | None = None
+    """The API server. In a pod, leave all this out."""
+    token: Secret | None = None
+    """A bearer token."""
+    tls: OptionalTls = None
+    """Its authority, or a client certificate."""
 
 
 class DrainSettings(Section):
-    scheduler: Literal["slurm", "kubernetes"] | None = Field(
-        default=None, description="Without one, a dry run does not look at the node"
-    )
-    dry_run: bool = Field(default=True, description="Only record what would be drained")
-    most_nodes: int = Field(
-        default=3, ge=1, le=1000, description="In one window. The next trips the breaker."
-    )
-    window_minutes: float = Field(
-        default=60, gt=0, le=10_080, description="The length of that window"
-    )
-    stale_after_minutes: float = Field(
-        default=10, gt=0, le=1440, description="An older verdict drains nothing"
-    )
-    never: Annotated[list[Nodes], OneOrMore] = Field(default=[], description="Nodes to leave alone")
-    evict: bool = Field(
-        default=False, description="In Kubernetes, also evict the pods that hold GPUs"
-    )
+    scheduler: Literal["slurm", "kubernetes"] | None = None
+    """Without one, a dry run does not look at the node."""
+    dry_run: bool = True
+    """Only record what would be drained."""
+    most_nodes: int = Field(default=3, ge=1, le=1000)
+    """In one window. The next trips the breaker."""
+    window_minutes: float = Field(default=60, gt=0, le=10080)
+    """The length of that window."""
+    stale_after_minutes: float = Field(default=10, gt=0, le=1440)
+    """An older verdict drains nothing."""
+    never: Annotated[list[Nodes], OneOrMore] = Field(default_factory=list)
+    """Nodes to leave alone."""
+    evict: bool = False
+    """In Kubernetes, also evict the pods that hold GPUs."""
     kubernetes: KubernetesSettings = KubernetesSettings()
 
     @model_validator(mode="after")
@@ -161,24 +161,19 @@ class DrainSettings(Section):
 
 
 class ActSettings(Section):
-    receivers: dict[Name, ReceiverSettings] = Field(
-        default_factory=dict, description="Each has a name, and one service"
-    )
-    routes: list[Route] = Field(
-        default=[],
-        description="The first that matches decides. With none, every receiver gets all.",
-    )
-    gather_seconds: float = Field(
-        default=10, ge=0, le=600, description="How long a new incident waits for its other verdicts"
-    )
-    stale_after_minutes: float = Field(
-        default=60, gt=0, le=1440, description="An older verdict opens no page"
-    )
-    close_after_hours: float = Field(
-        default=24, gt=0, le=720, description="A job's page closes after this long without news"
-    )
+    receivers: dict[Name, ReceiverSettings] = Field(default_factory=dict)
+    """Each has a name, and one service."""
+    routes: list[Route] = Field(default_factory=list)
+    """The first that matches decides. With none, every receiver gets all."""
+    gather_seconds: float = Field(default=10, ge=0, le=600)
+    """How long a new incident waits for its other verdicts."""
+    stale_after_minutes: float = Field(default=60, gt=0, le=1440)
+    """An older verdict opens no page."""
+    close_after_hours: float = Field(default=24, gt=0, le=720)
+    """A job's page closes after this long without news."""
     drain: DrainSettings = DrainSettings()
-    listen: Listen | None = Field(default=None, description="Where to serve metrics and health")
+    listen: Listen | None = None
+    """Where to serve metrics and health. Flag: `--listen`."""
 
     @model_validator(mode="after")
     def _routes_lead_somewhere(self) -> Self:

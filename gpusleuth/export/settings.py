@@ -28,9 +28,12 @@ def _base_url(url: str) -> str:
 
 class ExportSettings(Section):
     endpoint: Annotated[str, AfterValidator(_base_url)] | None = None
+    """An OTLP/HTTP receiver; `/v1/logs` and `/v1/metrics` are appended. Flag: `--to`."""
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Secret] = Field(
         default_factory=dict
     )
+    """Read anew for each request."""
     tls: OptionalTls = None
-    # Each series has one point in this time.
+    """For a private authority, or a client certificate."""
     interval_seconds: Annotated[int, Field(ge=1, le=3600)] = 30
+    """A series has one point in this time: its last value."""
