@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.fault import Fault, Harm
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.signature import Signature
@@ -47,6 +47,23 @@ class Hypothesis:
 
 
 @dataclass(frozen=True)
+class Likeness:
+    """Which faults of a machine can pass for a pattern. By default its depth alone decides."""
+
+    harms: Harm | None = None
+    # The exception that the job raised tells which harms fit.
+    goes_by_error: bool = False
+    # A GPU that dies in mid-stall looks the same, but only the time of its fault can show that.
+    needs_timing: bool = False
+    # Jobs do this to themselves so often that a machine's weak sign does not count.
+    needs_proof: bool = False
+    # A fault at either end of the failed link fits.
+    is_of_network: bool = False
+    # A fault that keeps work from starting fits, even once the job has made steps.
+    is_of_start: bool = False
+
+
+@dataclass(frozen=True)
 class Pattern:
     id: str
     title: str
@@ -54,6 +71,7 @@ class Pattern:
     depth: int
     remedy: Remedy
     runbook: str
+    likeness: Likeness = Likeness()
     signatures: Sequence[Signature] = ()
     explain: Callable[[Job, Machines], Hypothesis | None] | None = None
     find_faults: Callable[[Machines], Iterable[Fault]] | None = None

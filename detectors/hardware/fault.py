@@ -17,6 +17,9 @@ class Harm(Flag):
     SPEED = auto()
 
 
+BREAKING = Harm.WORK | Harm.CONTACT | Harm.START
+
+
 class Proof(IntEnum):
     """What it takes for a fault to be an alarm, least first."""
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.fault import BREAKING, Fault, Harm, Proof
 from gpusleuth.detectors.hardware.folding import MachineFault
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.network import link_ends
@@ -20,16 +20,6 @@ _AFTER_END_S = 60
 # A job that was stopped this long after a fault had been standing still, not working.
 _STALLED_S = 120
 
-_BREAKING = Harm.WORK | Harm.CONTACT | Harm.START
-_NETWORK_PATTERNS = ("fabric_error", "ib_link_flap")
-# What can pass for each pattern. Nothing passes for one that is not here, such as cuda_oom.
-_LOOK_ALIKES = {
-    **dict.fromkeys(("unknown", "nccl_hang", "nccl_bootstrap", *_NETWORK_PATTERNS), _BREAKING),
-    "node_silent": Harm.WORK | Harm.CONTACT,
-    **dict.fromkeys(("cuda_app_fault", "loss_nan", "silent_data_corruption"), Harm.WORK),
-}
-# A GPU that dies while a rank loads or saves looks like these, but only its time can show that.
-_STALLS = ("checkpoint_stall", "dataloader_stall")
 _DEVICE_ERROR = re.compile(
     r"(?i)(?:\b|_)(?:CUDA|HIP|HSA|NVML|cuBLAS|cuDNN|rocBLAS|GPUs?|ECC|Xid|NVLink)(?:\b|_|Error)"
     r"|AcceleratorError|device ordinal|NVIDIA driver|XlaRuntimeError"
@@ -92,14 +82,16 @@ class Trouble:
         """The harms that would look like this trouble."""
         if self.is_slowness:
             return Harm.SPEED
-        if self.pattern.depth >= Depth.HARDWARE and self.pattern.id not in _LOOK_ALIKES:
+        if self.pattern.likeness.harms:
+            return self.pattern.likeness.harms
+        if self.pattern.depth >= Depth.HARDWARE:
             return Harm.WORK | Harm.START
         if self.pattern.depth == Depth.STOPPED:
             return Harm.WORK | Harm.CONTACT
-        if self.pattern.id != "rank_crash":
-            return _LOOK_ALIKES.get(self.pattern.id, Harm(0))
+        if not self.pattern.likeness.goes_by_error:
+            return Harm(0)
         if _NETWORK_ERROR.search(self._errors):
-            return _BREAKING
+            return BREAKING
         if _DEVICE_ERROR.search(self._errors):
             return Harm.WORK | Harm.START
         return Harm(0) if self._errors else Harm.WORK
@@ -125,12 +117,12 @@ class Trouble:
         return overlap([Culprit(fault.device.node)], self.hypothesis.culprits)
 
     def _can_come_of(self, fault: Fault) -> bool:
-        if self.pattern.id in _STALLS and self.hypothesis.explains_failure:
+        if self.pattern.likeness.needs_timing and self.hypothesis.explains_failure:
             firm = fault.proof == Proof.ITSELF and fault.harm == Harm.WORK
             return firm and is_timed(fault, self.job)
         harms = fault.harm & self._harms
         if harms == Harm.START:
-            return not self.job.of("progress") or self.pattern.id == "driver_mismatch"
+            return not self.job.of("progress") or self.pattern.likeness.is_of_start
         if self.pattern.depth == Depth.STOPPED:
             stops = [found.first for found in self.job.failures if found.role == Role.ENDING]
             since = fault.findings[0].last
@@ -142,13 +134,13 @@ class Trouble:
         """Whether the job's own output supports a fault that proves nothing by itself."""
         if self.hit_a_rank(fault):
             return True
-        if self.is_slowness or self.pattern.id in ("cuda_app_fault", "loss_nan"):
+        if self.is_slowness or self.pattern.likeness.needs_proof:
             return False
         began_there = self.began_at(fault)
         if is_timed(fault, self.job):
             during = not all(self.job.started_after(seen.last) for seen in fault.findings)
             return during and (began_there is not False or self.hypothesis.confidence != "high")
-        if Harm.CONTACT in fault.harm and self.pattern.id in _NETWORK_PATTERNS:
+        if Harm.CONTACT in fault.harm and self.pattern.likeness.is_of_network:
             culprits = self.hypothesis.culprits
             named = overlap([Culprit(fault.device.node)], culprits)
             return bool(named or (began_there and len(self._link_ends) == 2))

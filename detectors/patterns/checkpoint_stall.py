@@ -20,7 +20,7 @@ from gpusleuth.detectors.jobs.standstill import (
     timeouts_of,
 )
 from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 from gpusleuth.schemas.findings import Finding
@@ -155,6 +155,7 @@ PATTERN = Pattern(
     title="A checkpoint save began and never finished",
     severity="critical",
     depth=Depth.HANG + 2,
+    likeness=Likeness(needs_timing=True),
     remedy=Remedy(
         "check_storage",
         "Check the checkpoint's file system, then restart from the last complete checkpoint: the"

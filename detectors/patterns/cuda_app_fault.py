@@ -1,10 +1,11 @@
 import re
 
+from gpusleuth.detectors.hardware.fault import Harm
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.hardware.xids import xids_of
 from gpusleuth.detectors.jobs.blame import accused, authors, errors_of, is_in_run, others_than
 from gpusleuth.detectors.jobs.job import Job
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite
@@ -71,6 +72,7 @@ PATTERN = Pattern(
     title="The job's own GPU kernel faulted or tripped an assertion",
     severity="critical",
     depth=Depth.CRASH + 5,
+    likeness=Likeness(Harm.WORK, needs_proof=True),
     remedy=Remedy(
         "fix_job",
         "Run that rank's batch again with blocking launches, to find the kernel. Nothing points to"

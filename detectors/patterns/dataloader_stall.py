@@ -4,7 +4,7 @@ from gpusleuth.detectors.jobs.activity import Activity
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.standstill import Stacks, processes_of, timeouts_of
 from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.patterns import rank_crash
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
@@ -99,6 +99,7 @@ PATTERN = Pattern(
     severity="critical",
     # The loader's own timeout is an exception. To any other crash the rule gives way.
     depth=Depth.CRASH + 1,
+    likeness=Likeness(needs_timing=True),
     remedy=Remedy(
         "inspect_rank",
         "If the job still hangs, take the stacks of the loader's workers and check that the data"

@@ -6,7 +6,7 @@ from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
 from gpusleuth.detectors.hardware.machines import Machines, machine_of
 from gpusleuth.detectors.hardware.readings import diagnosed_faults, gpus, on_node
 from gpusleuth.detectors.jobs.job import Job
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, counted, name_culprits, shortened
@@ -85,6 +85,7 @@ PATTERN = Pattern(
     title="A node's driver, libraries and fabric manager do not work together",
     severity="critical",
     depth=Depth.HARDWARE,
+    likeness=Likeness(is_of_start=True),
     remedy=Remedy(
         "drain_node",
         "Drain the node. Bring its driver, libraries and fabric manager to one version, and reboot"

@@ -1,14 +1,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.fault import BREAKING, Fault, Harm, Proof
 from gpusleuth.detectors.hardware.folding import CHECK_SWITCH
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.hardware.readings import Readings, on_node, ports
 from gpusleuth.detectors.hardware.xids import by_device
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.network import failed_links, was_stopped_before
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
 from gpusleuth.detectors.verdicts.actions import Remedy
@@ -139,6 +139,7 @@ PATTERN = Pattern(
     severity="critical",
     # Below a crash: a rank that died leaves the same errors at its peers.
     depth=Depth.CRASH - 2,
+    likeness=Likeness(BREAKING, is_of_network=True),
     remedy=Remedy(
         "drain_node",
         "Drain the node, and have its port's cable, transceivers and NIC checked. Restart the job"

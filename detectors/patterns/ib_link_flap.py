@@ -1,7 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
+from gpusleuth.detectors.hardware.fault import BREAKING, Fault, Harm, Proof
 from gpusleuth.detectors.hardware.folding import CHECK_SWITCH
 from gpusleuth.detectors.hardware.machines import (
     Machines,
@@ -12,7 +12,7 @@ from gpusleuth.detectors.hardware.machines import (
 from gpusleuth.detectors.hardware.readings import Growth, Readings, on_node, ports
 from gpusleuth.detectors.hardware.xids import by_device
 from gpusleuth.detectors.jobs.job import Job
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.signatures.kernel import PCI
 from gpusleuth.detectors.verdicts.actions import Remedy
@@ -123,6 +123,7 @@ PATTERN = Pattern(
     severity="critical",
     # Below a crash: what the job prints of the network never outweighs a rank's own death.
     depth=Depth.CRASH - 1,
+    likeness=Likeness(BREAKING, is_of_network=True),
     remedy=Remedy(
         "drain_node",
         "Drain the node, and have the port's cable and transceivers cleaned or replaced. Restart"

@@ -1,9 +1,10 @@
+from gpusleuth.detectors.hardware.fault import Harm
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics import nan_errors
 from gpusleuth.detectors.metrics.names import step_in
 from gpusleuth.detectors.metrics.onset import account_of, at_step, standing
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, name_culprits
@@ -72,6 +73,7 @@ PATTERN = Pattern(
     title="The loss or its gradient became NaN",
     severity="critical",
     depth=Depth.CRASH + 7,
+    likeness=Likeness(Harm.WORK, needs_proof=True),
     remedy=Remedy(
         "fix_job",
         "Weights saved after the first bad step are ruined. Stop the job if it still runs, and"

@@ -1,9 +1,10 @@
 import re
 
+from gpusleuth.detectors.hardware.fault import BREAKING
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.roster import only
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, counted, shortened
@@ -148,6 +149,7 @@ PATTERN = Pattern(
     severity="critical",
     # Below a crash: a rank that dies at start-up leaves the others with these errors.
     depth=Depth.HANG + 7,
+    likeness=Likeness(BREAKING),
     remedy=Remedy(
         "fix_job",
         "Check that every node started, with the same MASTER_ADDR, MASTER_PORT and number of nodes,"

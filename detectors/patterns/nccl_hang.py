@@ -1,8 +1,9 @@
+from gpusleuth.detectors.hardware.fault import BREAKING
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.hangs import explain_hang
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.live.stall import Stall, is_watched
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.verdicts.actions import Remedy
 
 
@@ -15,6 +16,7 @@ PATTERN = Pattern(
     title="Ranks wait in a collective for one that does not arrive",
     severity="critical",
     depth=Depth.HANG,
+    likeness=Likeness(BREAKING),
     remedy=Remedy(
         "inspect_rank",
         "If the job still hangs, take the culprit's stack on its node; then restart from the last"

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.hardware.fault import Fault, Proof
+from gpusleuth.detectors.hardware.fault import Fault, Harm, Proof
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.roster import whole_number
 from gpusleuth.detectors.live.evidence import ran_until_ms
 from gpusleuth.detectors.live.stall import Stall
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signatures.symptoms import WAITING_KINDS
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, counted
@@ -103,6 +103,7 @@ PATTERN = Pattern(
     severity="critical",
     # Below the fabric's errors, which a peer's death also raises.
     depth=Depth.HARDWARE + 1,
+    likeness=Likeness(Harm.WORK | Harm.CONTACT),
     remedy=Remedy(
         "inspect_node",
         "See whether the node is up. If it is not, take it out of service and restart its job"

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.blame import Kill, accused, authors, kills, own_errors
 from gpusleuth.detectors.jobs.job import Job
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, shortened
@@ -117,6 +117,7 @@ PATTERN = Pattern(
     title="A rank raised an exception or died of a signal",
     severity="critical",
     depth=Depth.CRASH,
+    likeness=Likeness(goes_by_error=True),
     remedy=Remedy(
         "fix_job",
         "Start from this error: whatever the other ranks logged follows from it. Nothing points"

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
-from gpusleuth.detectors.hardware.fault import Fault
+from gpusleuth.detectors.hardware.fault import Fault, Harm
 from gpusleuth.detectors.hardware.machines import Machines, machine_of
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.corruption import Suspicion, nan_follows_node, odd_replica
 from gpusleuth.detectors.metrics.onset import standing
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.signature import Signature
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, name_culprits, name_gpu
@@ -90,6 +90,7 @@ PATTERN = Pattern(
     severity="critical",
     # Above the hardware's own reports, which name the fault more exactly.
     depth=Depth.HARDWARE - 1,
+    likeness=Likeness(Harm.WORK),
     remedy=Remedy("drain_node", _DRAIN, drain=True),
     runbook="""\
 1. Keep the job off the node, and resume from a checkpoint from before the first wrong result.

@@ -1,6 +1,7 @@
+from gpusleuth.detectors.hardware.fault import BREAKING
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
-from gpusleuth.detectors.pattern import Depth, Hypothesis, Pattern
+from gpusleuth.detectors.pattern import Depth, Hypothesis, Likeness, Pattern
 from gpusleuth.detectors.verdicts.actions import Remedy
 from gpusleuth.detectors.verdicts.wording import cite, counted, shortened
 from gpusleuth.schemas.findings import Role
@@ -66,6 +67,7 @@ PATTERN = Pattern(
     title="The job failed, and the evidence does not show why",
     severity="warning",
     depth=Depth.UNKNOWN,
+    likeness=Likeness(BREAKING),
     remedy=Remedy(
         "collect_evidence", "Collect what is missing and diagnose again. Drain nothing on this."
     ),
