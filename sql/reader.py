@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -49,12 +49,6 @@ class Reader:
 
     def __init__(self, settings: StoreSettings) -> None:
         self._settings = settings
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        return None
 
     def query(
         self, sql: str, parameters: Parameters | None = None, limits: Limits | None = None
@@ -156,10 +150,15 @@ def _require_store(settings: StoreSettings) -> None:
         raise UserError(f"cannot read the store {settings.label}: {error.strerror}") from error
 
 
-def open_reader(settings: StoreSettings) -> Reader:
+def demo_or(settings: StoreSettings) -> StoreSettings:
     if settings.location is None and is_served(demo_folder()):
         print("gpusleuth: reading the store of the running demo", file=sys.stderr)
-        settings = StoreSettings(location=str(demo_folder()))
+        return StoreSettings(location=str(demo_folder()))
+    return settings
+
+
+def open_reader(settings: StoreSettings) -> Reader:
+    settings = demo_or(settings)
     if settings.url is None:
         _require_store(settings)
     return Reader(settings)

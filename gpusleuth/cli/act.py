@@ -5,7 +5,6 @@ import logging
 import signal
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,7 +20,7 @@ from gpusleuth.cli.options import (
     log_to_stderr,
     require_server_extra,
 )
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import printable, utc_time
 from gpusleuth.schemas.errors import UserError
 
 if TYPE_CHECKING:
@@ -53,12 +52,12 @@ def _serve(
     from gpusleuth.act.service import Service
     from gpusleuth.config import load_config
     from gpusleuth.monitoring import monitoring
-    from gpusleuth.sql.reader import Reader
+    from gpusleuth.sql.reader import Reader, demo_or
 
     flags = {"kafka.brokers": brokers, "store.location": store, "act.listen": listen}
     settings = load_config(config, flags)
     log_to_stderr()
-    reader = Reader(settings.store)
+    reader = Reader(demo_or(settings.store))
     service = Service(settings.cluster, settings.act, settings.kafka, settings.stream, reader)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: service.stop())
@@ -79,10 +78,6 @@ def _controls(settings: "Config") -> "Controls":
     return Controls(settings.kafka, settings.cluster, current_user())
 
 
-def _time(unix_ms: int) -> str:
-    return f"{datetime.fromtimestamp(unix_ms // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
 @act.command()
 def status(
     context: typer.Context,
@@ -95,13 +90,13 @@ def status(
 
     settings = _settings(context, config, brokers)
     memory = _controls(settings).memory
-    tripped_at = memory.breaker.tripped_ms and _time(memory.breaker.tripped_ms)
+    tripped_at = memory.breaker.tripped_ms and utc_time(memory.breaker.tripped_ms)
     silences = [
-        {"id": id, "nodes": s.nodes, "until": _time(s.until_ms), "by": s.by, "reason": s.reason}
+        {"id": id, "nodes": s.nodes, "until": utc_time(s.until_ms), "by": s.by, "reason": s.reason}
         for id, s in memory.silences().items()
     ]
     pages = [
-        {"page": sent.anchor, "receiver": sent.receiver, "opened_at": _time(sent.opened_ms)}
+        {"page": sent.anchor, "receiver": sent.receiver, "opened_at": utc_time(sent.opened_ms)}
         for sent in memory.all(Sent).values()
     ]
     if as_json:
@@ -134,7 +129,7 @@ def silence(
     settings = _settings(context, config, brokers)
     controls = _controls(settings)
     id = controls.silence(nodes, round(1000 * seconds), reason)
-    until = _time(controls.memory.now_ms() + round(1000 * seconds))
+    until = utc_time(controls.memory.now_ms() + round(1000 * seconds))
     print(f"Silence {id}: {nodes} of the cluster {settings.cluster}, until {until}.")
 
 

@@ -7,13 +7,13 @@ import os
 import typer
 
 from gpusleuth.cli import live
-from gpusleuth.cli.options import AsJson, ConfigFile, require_server_extra
+from gpusleuth.cli.options import AsJson, ConfigFile, Scrape, require_server_extra
 from gpusleuth.schemas.errors import UserError
 
 
 def check(
     probes: live.Probes = None,
-    scrape: live.Scrape = None,
+    scrape: Scrape = None,
     as_json: AsJson = False,
     config_file: ConfigFile = None,
 ) -> None:

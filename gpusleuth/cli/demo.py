@@ -1,3 +1,5 @@
+"""`gpusleuth demo`"""
+
 import signal
 import sys
 import time

@@ -3,13 +3,12 @@
 import json
 import logging
 import sys
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpusleuth.cli.options import AsJson, Brokers, ConfigFile, StoreLocation, require_server_extra
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import printable, say, utc_time
 
 if TYPE_CHECKING:
     from gpusleuth.stream_jobs.dead_letters import DeadLetter
@@ -52,15 +51,10 @@ def dlq(
             if redrive and (obstacle := letters.redrive(letter)):
                 left += 1
                 problem = f"letter {letter.record.offset} is not re-driven: {obstacle}"
-                print(f"gpusleuth: {printable(problem)}", file=sys.stderr)
+                say(problem)
     total = f"{listed} dead letter{'' if listed == 1 else 's'}"
     print(f"Re-drove {listed - left} of {total}." if redrive else f"{total}.", file=sys.stderr)
     raise typer.Exit(1 if left else 0)
-
-
-def _time(letter: "DeadLetter") -> str:
-    seconds = min(max(letter.record.timestamp_ms // 1000, 0), 1 << 33)
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _key(letter: "DeadLetter") -> str:
@@ -68,7 +62,8 @@ def _key(letter: "DeadLetter") -> str:
 
 
 def _as_line(letter: "DeadLetter") -> str:
-    words = (letter.record.offset, _time(letter), letter.origin, _key(letter)[:100], letter.reason)
+    time = utc_time(letter.record.timestamp_ms)
+    words = (letter.record.offset, time, letter.origin, _key(letter)[:100], letter.reason)
     return printable("  ".join(" ".join(str(word).split()) for word in words))
 
 
@@ -76,7 +71,7 @@ def _as_json(letter: "DeadLetter") -> str:
     return json.dumps(
         {
             "number": letter.record.offset,
-            "time": _time(letter),
+            "time": utc_time(letter.record.timestamp_ms),
             "topic": letter.origin.topic,
             "partition": letter.origin.number,
             "offset": letter.offset,

@@ -19,7 +19,7 @@ from gpusleuth.cli.options import (
     require_server_extra,
 )
 from gpusleuth.investigate.periods import period_ms
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import say
 from gpusleuth.schemas.errors import UserError
 
 export = typer.Typer(
@@ -30,10 +30,6 @@ export = typer.Typer(
 
 _POLL_S = 2.0
 _HOUR_S = 3600
-
-
-def _say(text: str) -> None:
-    print(f"gpusleuth: {printable(text)}", file=sys.stderr)
 
 
 @export.command()
@@ -62,18 +58,18 @@ def perfetto(
     from gpusleuth.export.perfetto.tracks import write
     from gpusleuth.sql.reader import open_reader
 
-    with open_reader(load_config(config, {"store.location": store}).store) as reader:
-        if job is None:
-            subject = of_verdict(reader, reader.verdict(id or ""))
-        else:
-            subject = of_job(reader, job, until_ms)
-        now_ms = time.time_ns() // 1_000_000
-        root, ranks, notes = draw(reader, subject.between(since_ms, until_ms), now_ms)
+    reader = open_reader(load_config(config, {"store.location": store}).store)
+    if job is None:
+        subject = of_verdict(reader, reader.verdict(id or ""))
+    else:
+        subject = of_job(reader, job, until_ms)
+    now_ms = time.time_ns() // 1_000_000
+    root, ranks, notes = draw(reader, subject.between(since_ms, until_ms), now_ms)
     with opened(to) as file:
         write(root, file)
     for note in notes:
-        _say(note)
-    _say(f"wrote {subject.title} to {to}; ranks: {ranks:,}, events: {root.size:,}")
+        say(note)
+    say(f"wrote {subject.title} to {to}; ranks: {ranks:,}, events: {root.size:,}")
 
 
 @export.command()
@@ -114,7 +110,7 @@ def otlp(
     settings = load_config(config, flags)
     log_to_stderr()
     with ExitStack() as stack:
-        reader = stack.enter_context(open_reader(settings.store))
+        reader = open_reader(settings.store)
         sink: Sink
         if file is not None:
             sink, target = File(stack.enter_context(opened(file, append=follow))), file
@@ -133,14 +129,14 @@ def otlp(
             name = source_id(settings.store.label, settings.store.database, place)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             with suppress(KeyboardInterrupt):
-                _say(f"exporting from {settings.store.label} to {target}")
+                say(f"exporting from {settings.store.label} to {target}")
                 for _ in exporter.follow(state_home() / "export" / f"{name:x}.json", since_s):
                     time.sleep(_POLL_S)
         else:
             until_s = exporter.now_s() + 1 if until_s is None else until_s
             exporter.once(until_s - _HOUR_S if since_s is None else since_s, until_s)
     counts = exporter.counts
-    _say(
+    say(
         f"{'sent' if file is None else 'written'} to {target}: "
         + ", ".join(f"{k}: {counts[k]:,}" for k in counts)
     )

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import errno
-import io
 import math
 import os
-import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpusleuth.report.text import printable
 from gpusleuth.schemas.errors import UserError
 
 if TYPE_CHECKING:
@@ -46,15 +42,7 @@ Probes = Annotated[
     ProbeMode | None,
     typer.Option(metavar="MODE", help="The kind of uprobe: auto, multi, perf or off."),
 ]
-Scrape = Annotated[
-    list[str] | None,
-    typer.Option(metavar="URL", help="An inference server's metrics. Repeatable."),
-]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no live figures.")]
-
-
-def say(text: str) -> None:
-    print(f"gpusleuth: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def require_linux(command: str) -> None:
@@ -75,59 +63,6 @@ def time_is_up(seconds: float | None) -> Callable[[], bool]:
 def stay_small() -> None:
     """Call before polars loads: a thread on every core would disturb what is being measured."""
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
-
-
-@contextmanager
-def json_output(path: Path | None, owner: tuple[int, int] | None = None) -> Iterator[TextIO | None]:
-    """Opened at the start, so that a wrong path costs no run. A new file goes to `owner`.
-
-    Until there is a document, an old file stays as it is. Without one, no new file is left.
-    """
-    if path is None or str(path) == "-":
-        yield sys.stdout if path else None
-        return
-    document = io.StringIO()
-    with _writing(path):
-        is_new = not os.path.lexists(path)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_EXCL if is_new else 0), 0o666)
-    try:
-        if is_new and owner:
-            with _writing(path):
-                os.fchown(descriptor, *owner)
-        yield document
-    finally:
-        with _writing(path), os.fdopen(descriptor, "wb") as file:
-            if content := document.getvalue().encode():
-                _overwrite(file, content)
-            elif is_new:
-                with suppress(OSError):
-                    if os.path.samestat(path.lstat(), os.fstat(descriptor)):
-                        path.unlink()
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _overwrite(file: BinaryIO, content: bytes) -> None:
-    """In place, which keeps its owner and links. The room comes first, in case there is none."""
-    before = os.fstat(file.fileno())
-    if not stat.S_ISREG(before.st_mode):
-        file.write(content)
-        return
-    try:
-        if len(content) > before.st_size:
-            os.posix_fallocate(file.fileno(), before.st_size, len(content) - before.st_size)
-    except OSError as error:
-        file.truncate(before.st_size)
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-    file.write(content)
-    file.truncate()
 
 
 @contextmanager

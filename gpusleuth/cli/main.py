@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import say
 from gpusleuth.schemas.errors import UserError
 
 COMMANDS = (
@@ -71,7 +71,7 @@ def main() -> None:
     try:
         app(prog_name="gpusleuth")
     except UserError as error:
-        print(f"gpusleuth: {printable(str(error))}", file=sys.stderr)
+        say(str(error))
         sys.exit(2)
     except BrokenPipeError:
         # The reader, such as `head`, has left; keep Python from complaining at exit.

@@ -33,6 +33,14 @@ SavedPaths = Annotated[
     # An unreadable path is listed with its problem, like any other, and the rest go on.
     typer.Argument(metavar="PATH...", readable=False, help="Files, folders, or - for stdin."),
 ]
+Scrape = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL", help="An inference server's metrics. Repeatable."),
+]
+Logs = Annotated[
+    list[str] | None,
+    typer.Option("--log", metavar="PATTERN", help="Job logs to follow. Repeatable."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Since = Annotated[
     str | None,

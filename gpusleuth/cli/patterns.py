@@ -1,3 +1,5 @@
+"""`gpusleuth patterns`"""
+
 import difflib
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`gpusleuth replay`"""
+
 from gpusleuth.cli.options import Brokers, ConfigFile, SavedPaths, log_to_stderr
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gpusleuth.cli.options import Brokers, ConfigFile, log_to_stderr
+from gpusleuth.cli.options import Brokers, ConfigFile, ListenAt, Logs, Scrape, log_to_stderr
 
 
 def ship(
@@ -15,10 +15,7 @@ def ship(
     node: Annotated[
         str | None, typer.Option(metavar="NAME", help="This node's name. Default: the host name.")
     ] = None,
-    logs: Annotated[
-        list[str] | None,
-        typer.Option("--log", metavar="PATTERN", help="Job logs to follow. Repeatable."),
-    ] = None,
+    logs: Logs = None,
     dumps: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Flight Recorder dumps to pick up. Repeatable."),
@@ -40,18 +37,12 @@ def ship(
     no_host: Annotated[
         bool, typer.Option("--no-host", help="Do not sample pressure, InfiniBand and PCIe.")
     ] = False,
-    scrape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL", help="An inference server's metrics. Repeatable."),
-    ] = None,
+    scrape: Scrape = None,
     otlp: Annotated[
         str | None,
         typer.Option(metavar="[HOST:]PORT", help="Accept OTLP/HTTP logs and metrics."),
     ] = None,
-    listen: Annotated[
-        str | None,
-        typer.Option(metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz."),
-    ] = None,
+    listen: ListenAt = None,
 ) -> None:
     """Send this node's logs, dumps, CUDA calls and device and host samples to Kafka.
 

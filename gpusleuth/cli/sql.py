@@ -40,8 +40,8 @@ def sql(
     from gpusleuth.report.table import print_table
     from gpusleuth.sql.reader import open_reader
 
-    with open_reader(load_config(config, {"store.location": store}).store) as reader:
-        rows = reader.query(_read_stdin() if query == "-" else query)
+    reader = open_reader(load_config(config, {"store.location": store}).store)
+    rows = reader.query(_read_stdin() if query == "-" else query)
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 
 from gpusleuth.cli.options import (
     Brokers,
@@ -12,7 +11,7 @@ from gpusleuth.cli.options import (
     log_to_stderr,
     require_server_extra,
 )
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import say
 from gpusleuth.schemas.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def stream(
         with monitoring(settings.stream.listen, worker.vitals):
             asyncio.new_event_loop().run_until_complete(worker.run())
     except UserError as error:
-        print(f"gpusleuth: {printable(str(error))}", file=sys.stderr, flush=True)
+        say(str(error))
         status = 2
     except BaseException:
         log.exception("the worker crashed")

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from gpusleuth.cli import live
-from gpusleuth.cli.options import ConfigFile
-from gpusleuth.report.text import printable
+from gpusleuth.cli.options import ConfigFile, Scrape
+from gpusleuth.report.json_file import json_output
+from gpusleuth.report.text import printable, say
 from gpusleuth.schemas.errors import UserError
 
 # They hold other jobs' news.
@@ -29,7 +30,7 @@ def trace(
     json_file: live.JsonFile = None,
     exact: live.Exact = False,
     probes: live.Probes = None,
-    scrape: live.Scrape = None,
+    scrape: Scrape = None,
     user: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Run CMD as this user. Default: whoever ran sudo."),
@@ -67,7 +68,7 @@ def trace(
     )
     child = target if isinstance(target, Command) else None
 
-    with live.json_output(json_file, account and (account.pw_uid, account.pw_gid)) as output:
+    with json_output(json_file, account and (account.pw_uid, account.pw_gid)) as output:
         stop = None if child else Stop()
         if child:
             child.forward_signals()
@@ -87,11 +88,11 @@ def trace(
         sources = build_sources(settings, Positions(), scope)
         with closing(Session(sources, engine, settings.tick_seconds, since_ms=since_ms)) as session:
             if problem := session.start():
-                live.say(f"the probes are unavailable, so no CUDA call will be seen: {problem}")
+                say(f"the probes are unavailable, so no CUDA call will be seen: {problem}")
             if child:
                 child.release()
             else:
-                live.say(f"tracing {target.name}, pid {target.pid}; Ctrl-C stops")
+                say(f"tracing {target.name}, pid {target.pid}; Ctrl-C stops")
             is_late = live.time_is_up(seconds)
             with live.live_figures(session, quiet):
                 session.follow(

@@ -1,3 +1,5 @@
+"""`gpusleuth validate`"""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -19,7 +19,7 @@ from gpusleuth.cli.options import (
     require_server_extra,
 )
 from gpusleuth.investigate.periods import period_ms
-from gpusleuth.report.text import printable
+from gpusleuth.report.text import printable, say
 from gpusleuth.schemas.errors import UserError
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def _list(
         scope = "".join(f" {what} {name}" for what, name in given.items() if name is not None)
         print(printable(f"No verdicts{scope}."))
     if len(found) > limit:
-        print(f"gpusleuth: there are more than these {limit}; raise --limit", file=sys.stderr)
+        say(f"there are more than these {limit}; raise --limit")
 
 
 @verdicts.command()

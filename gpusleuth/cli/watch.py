@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 from gpusleuth.cli import live
-from gpusleuth.cli.options import ConfigFile, StoreLocation, log_to_stderr, require_server_extra
+from gpusleuth.cli.options import (
+    ConfigFile,
+    Logs,
+    Scrape,
+    StoreLocation,
+    log_to_stderr,
+    require_server_extra,
+)
+from gpusleuth.report.json_file import json_output
+from gpusleuth.report.text import say
 
 
 def watch(
@@ -17,11 +26,8 @@ def watch(
     json_file: live.JsonFile = None,
     exact: live.Exact = False,
     probes: live.Probes = None,
-    scrape: live.Scrape = None,
-    logs: Annotated[
-        list[str] | None,
-        typer.Option("--log", metavar="PATTERN", help="Job logs to follow. Repeatable."),
-    ] = None,
+    scrape: Scrape = None,
+    logs: Logs = None,
     quiet: live.Quiet = False,
     store: StoreLocation = None,
     config_file: ConfigFile = None,
@@ -66,7 +72,7 @@ def watch(
         database = stack.enter_context(closing(open_store(config.store)))
         database.migrate()
         positions = stack.enter_context(closing(StateFile(folder)))
-        output = stack.enter_context(live.json_output(json_file))
+        output = stack.enter_context(json_output(json_file))
         engine = Engine(config.detect, config.cluster, settings.node)
         recorder = Recorder(database, engine, folder)
         sources = build_sources(settings, positions)
@@ -74,7 +80,7 @@ def watch(
         session.listeners += [recorder.record, lambda _, revised: news.tell(revised)]
         with closing(session):
             session.start()
-            live.say(f"watching {settings.node}, into {config.store.label}; Ctrl-C stops")
+            say(f"watching {settings.node}, into {config.store.label}; Ctrl-C stops")
             is_late = live.time_is_up(seconds)
             with live.live_figures(session, quiet):
                 session.follow(lambda: stop.is_wanted or is_late())

@@ -50,8 +50,8 @@ class Pipeline:
             self.require_worker()
             if is_served(self.store.folder):
                 # The tables appear a moment after the worker opens the store.
-                with suppress(UserError), open_reader(self.store) as reader:
-                    verdicts = reader.verdicts()
+                with suppress(UserError):
+                    verdicts = open_reader(self.store).verdicts()
                     if sum(verdict.attempt is not None for verdict in verdicts) >= len(INCIDENTS):
                         return verdicts
             time.sleep(0.2)

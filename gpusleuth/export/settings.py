@@ -2,26 +2,20 @@
 
 import re
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from gpusleuth.schemas.security import OptionalTls, Secret
+from gpusleuth.schemas.security import OptionalTls, Secret, is_http_url
 from gpusleuth.schemas.settings import Section
 
 
 def _base_url(url: str) -> str:
     # No message repeats the URL, since it may hold a password.
-    try:
-        parts = urlsplit(url)
-        is_whole = parts.hostname and parts.port != 0 and re.fullmatch(r"https?://[!-~]+", url)
-    except ValueError:
-        is_whole = None
-    if not is_whole:
-        raise ValueError("give the URL of an OTLP/HTTP receiver, such as http://collector:4318")
-    if "@" in parts.netloc or parts.query or parts.fragment:
+    if re.search(r"^[^/]*//[^/]*@|[?#]", url):
         raise ValueError("a password or a query in the URL is not supported; use export.headers")
-    if re.search(r"/v1/(logs|metrics|traces)/?$", parts.path):
+    if not is_http_url(url):
+        raise ValueError("give the URL of an OTLP/HTTP receiver, such as http://collector:4318")
+    if re.search(r"/v1/(logs|metrics|traces)/?$", url):
         raise ValueError("leave out /v1/logs and /v1/metrics, which are appended")
     return url.rstrip("/")
 

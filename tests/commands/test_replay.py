@@ -36,8 +36,8 @@ def test_replay_agrees_with_diagnose(kafka, store_settings, start_gpusleuth, run
         for folder, cluster in zip(folders, clusters, strict=True)
         for verdict in judge_saved(SavedFiles([folder]).chunks(), DetectSettings(), cluster)
     ]
-    with open_reader(store_settings) as reader:
-        wait_until(lambda: len(reader.verdicts(limit=9999)) >= len(expected), 180)
-        stored = reader.verdicts(limit=9999)
+    reader = open_reader(store_settings)
+    wait_until(lambda: len(reader.verdicts(limit=9999)) >= len(expected), 180)
+    stored = reader.verdicts(limit=9999)
     assert all(verdict.replayed for verdict in stored)
     assert comparable(stored) == comparable(expected)

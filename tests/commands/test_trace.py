@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from gpusleuth.cli.live import json_output
 from gpusleuth.report.calls import CallSummary
+from gpusleuth.report.json_file import json_output
 from gpusleuth.report.run import Findings, print_findings
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.verdict import Input

@@ -23,5 +23,5 @@ def store(settings):
 
 @pytest.fixture
 def reader(settings, store):
-    with open_reader(settings) as reader:
-        yield reader
+    reader = open_reader(settings)
+    yield reader
