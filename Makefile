@@ -8,7 +8,7 @@ REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	|| { echo "gpusleuth needs Python 3.11 or later, and $(PYTHON) is older or missing." \
 		"Name another: make PYTHON=python3.12" >&2; exit 2; }
 
-.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu test-cluster lint docs dashboards constraints
+.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu test-cluster lint docs dashboards release constraints
 
 install: $(INSTALLED)
 
@@ -49,7 +49,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy gpusleuth
-	$(BIN)/mypy -p deploy.grafana
+	$(BIN)/mypy -p deploy.grafana -p release
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
@@ -59,12 +59,15 @@ docs: $(INSTALLED)
 dashboards: $(INSTALLED)
 	$(BIN)/python -m deploy.grafana.generate
 
+release: $(INSTALLED)
+	$(BIN)/python -m release
+
 # Pins the newest versions that pyproject.toml allows, from an environment with nothing else.
 constraints:
 	@$(REQUIRE_PYTHON)
 	set -e; fresh=$$(mktemp -d); trap 'rm -rf "$$fresh"' EXIT; \
 	$(PYTHON) -m venv "$$fresh"; \
-	"$$fresh/bin/pip" install --quiet --disable-pip-version-check --no-compile -e '.[$(EXTRAS)]'; \
+	"$$fresh/bin/pip" install --quiet --disable-pip-version-check --no-compile --upgrade setuptools -e '.[$(EXTRAS)]'; \
 	echo '# The versions that the tests run with. `make constraints` writes this file.' > "$$fresh/pins"; \
-	"$$fresh/bin/pip" freeze --exclude-editable >> "$$fresh/pins"; \
+	"$$fresh/bin/pip" freeze --all --exclude pip --exclude-editable >> "$$fresh/pins"; \
 	cp "$$fresh/pins" constraints.txt
