@@ -31,7 +31,7 @@ class SiteSignature(Section):
     action: str | None = None
     """What the verdict tells people to do."""
     drain: bool | None = None
-    """The action takes the node out of service. Only for `log: kernel`."""
+    """The action takes the node out of service. Only for `log: kernel`, with a `regex`."""
 
     @field_validator("regex")
     @classmethod
@@ -46,6 +46,11 @@ class SiteSignature(Section):
     def _only_machines_drain(self) -> Self:
         if self.drain and self.log == "job":
             raise ValueError("drain needs `log: kernel`, since a job can print anything")
+        if self.drain and not self.regex:
+            raise ValueError(
+                "drain needs a regex for the message from its start, since the kernel's lines"
+                " also quote names that users choose"
+            )
         return self
 
 

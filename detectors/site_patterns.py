@@ -28,7 +28,7 @@ T = TypeVar("T")
 def _explain(kind: str, title: str, job: Job, machines: Machines) -> Hypothesis | None:
     if not (seen := job.causes(kind)):
         return None
-    culprits = list(dict.fromkeys(filter(None, map(job.culprit_of, seen))))
+    culprits = job.culprits_of(seen)
     if not culprits or job.is_most_ranks(len(culprits)):
         return Hypothesis(title, [], [cite(seen[0])])
     return Hypothesis(f"{title} ({name_culprits(culprits)})", culprits, [cite(seen[0])])
@@ -62,11 +62,15 @@ def pattern_from_config(entry: SiteSignature, known: Mapping[str, Pattern]) -> P
         entry.log,
     )
     drain = base.remedy.drain if entry.drain is None else entry.drain
+    remedy = dataclasses.replace(base.remedy, text=entry.action or base.remedy.text, drain=drain)
+    # Text found anywhere in a kernel line may be the name of a user's program.
+    if drain and not from_job and not entry.regex:
+        remedy = Remedy("inspect_node", f"Confirm it on the node. If it is there: {remedy.text}")
     return dataclasses.replace(
         base,
         title=title,
         severity=entry.severity or base.severity,
-        remedy=dataclasses.replace(base.remedy, text=entry.action or base.remedy.text, drain=drain),
+        remedy=remedy,
         signatures=(signature,),
         explain=partial(_explain, kind, title) if from_job else None,
         find_faults=None if from_job else partial(_find_faults, kind, title),

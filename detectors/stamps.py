@@ -84,6 +84,11 @@ def gap(earlier: Stamp, later: Stamp) -> Gap | None:
     return Gap(min(candidates, key=abs), 0 if earlier.clock and later.clock else _ZONE_SLACK_S)
 
 
+def exact_seconds(earlier: Stamp, later: Stamp) -> float | None:
+    between = gap(earlier, later)
+    return round(between.seconds, 3) if between and not between.slack else None
+
+
 def surely_before(earlier: Stamp, later: Stamp, by_s: float = 0) -> bool:
     between = gap(earlier, later)
     return between is not None and between.seconds - between.slack > by_s

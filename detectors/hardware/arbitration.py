@@ -9,13 +9,11 @@ from gpusleuth.detectors.catalog import Catalog
 from gpusleuth.detectors.hardware.fault import WATCH, Fault, Harm, Proof
 from gpusleuth.detectors.hardware.folding import MachineFault, first_causes, standing
 from gpusleuth.detectors.hardware.machines import Machines
-from gpusleuth.detectors.hardware.ties import Trouble, is_timed, is_unused, overlap
+from gpusleuth.detectors.hardware.ties import Trouble, is_timed, is_unused
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Hypothesis, Pattern
 from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.verdict import Confidence, Culprit
-
-__all__ = ["MachineFault", "Ruling", "deepen", "find_faults", "overlap", "worth_a_verdict"]
 
 _MOST_FAULT_LINES = 3
 

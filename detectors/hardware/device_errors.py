@@ -8,7 +8,7 @@ from gpusleuth.detectors.verdicts.wording import cite, name_culprits
 def reported(job: Job, kind: str, what: str) -> Hypothesis | None:
     if not (errors := job.causes(kind)):
         return None
-    culprits = list(dict.fromkeys(filter(None, map(job.culprit_of, errors))))
+    culprits = job.culprits_of(errors)
     culprits = [culprit for culprit in culprits if culprit.rank is not None] or culprits
     return Hypothesis(
         f"{name_culprits(culprits)} reported {what}",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gpusleuth.detectors.stamps import gap, surely_before
+from gpusleuth.detectors.stamps import exact_seconds, surely_before
 from gpusleuth.schemas.findings import Finding, Stamp
 from gpusleuth.schemas.verdict import Culprit
 
@@ -68,8 +68,7 @@ def seconds_between(earlier: Stamp, later: Stamp) -> float | None:
     """For two stamps of one machine and one boot, whose uptimes can be compared."""
     if earlier.uptime_us is not None and later.uptime_us is not None:
         return (later.uptime_us - earlier.uptime_us) / 1e6
-    between = gap(earlier, later)
-    return between.seconds if between and not between.slack else None
+    return exact_seconds(earlier, later)
 
 
 def share_uptime(one: Finding, other: Finding) -> bool:

@@ -1,7 +1,7 @@
 """All that is known of one job, and the questions that patterns ask of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -224,6 +224,9 @@ class Job:
         if found.rank is not None:
             return self.roster.seat(found.rank)
         return Culprit(found.node) if found.node else None
+
+    def culprits_of(self, findings: Iterable[Finding]) -> list[Culprit]:
+        return list(dict.fromkeys(filter(None, map(self.culprit_of, findings))))
 
     def is_most_ranks(self, count: int) -> bool:
         """A fault on this many ranks at once is the job's, not any one rank's or machine's."""

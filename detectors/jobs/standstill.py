@@ -123,7 +123,7 @@ class Stacks:
         return odd if len({stack.variant for stack in odd}) == 1 and len(odd) <= waiting else []
 
     def culprits(self, stacks: Sequence[Finding]) -> list[Culprit]:
-        return list(dict.fromkeys(filter(None, map(self._job.culprit_of, stacks))))
+        return self._job.culprits_of(stacks)
 
     def show(self, stacks: Sequence[Finding]) -> list[Evidence]:
         """The first one's frames, and those of a process that is elsewhere."""

@@ -1,7 +1,6 @@
 """Who holds a job up, from the best source that it left, and what that costs."""
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from gpusleuth.detectors.dumps.arrivals import arrival_lag
 from gpusleuth.detectors.jobs.job import Job
@@ -16,10 +15,6 @@ class CitedLag(NamedTuple):
     evidence: list[Evidence]
     # Ends a summary, where the input holds the timings of several runs.
     where: str = ""
-
-
-# Two patterns ask, and thousands of ranks take a while to compare.
-_KNOWN: WeakKeyDictionary[Job, list[CitedLag]] = WeakKeyDictionary()
 
 
 def _find(job: Job) -> list[CitedLag]:
@@ -38,9 +33,7 @@ def _find(job: Job) -> list[CitedLag]:
 
 def lags_in(job: Job) -> list[CitedLag]:
     """The costliest first."""
-    if job not in _KNOWN:
-        _KNOWN[job] = _find(job)
-    return _KNOWN[job]
+    return job.once(_find)  # two patterns ask, and thousands of ranks take a while to compare
 
 
 def cost_of(lag: Lag) -> str:

@@ -22,7 +22,7 @@ _FEED_FASTER = Remedy(
 
 def _who(job: Job, findings: list[Finding], known: int = 0) -> tuple[str, list[Culprit]]:
     """A loader that fails on most ranks, or on all `known` processes, is the job's."""
-    culprits = list(dict.fromkeys(filter(None, map(job.culprit_of, findings))))
+    culprits = job.culprits_of(findings)
     culprits = [culprit for culprit in culprits if culprit.rank is not None] or culprits
     count = max(len(culprits), len(findings) if known else 0)
     if count > 1 and count * 2 > max(known, job.roster.world_size):

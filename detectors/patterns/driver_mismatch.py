@@ -73,7 +73,7 @@ def explain(job: Job, machines: Machines) -> Hypothesis | None:
         summary = f"CUDA could not start on any of {counted(len(nodes), 'node')}: {what}"
         return Hypothesis(summary, [], evidence, remedy=_FIX_IMAGE)
     culprits = [Culprit(node) for node in nodes]
-    culprits = culprits or list(dict.fromkeys(filter(None, map(job.culprit_of, errors))))
+    culprits = culprits or job.culprits_of(errors)
     where = f"on {shortened(', '.join(nodes))}" if nodes else f"for {name_culprits(culprits)}"
     summary = f"CUDA could not start {where}: {what}"
     missing = ["The node's system log, or what `nvidia-smi` prints there"]

@@ -82,7 +82,7 @@ def _leaked_until(job: Job, errors: list[Finding]) -> Hypothesis | None:
     leaks = [f for f in (*chains_of(job, "gpu_memory_leak"), *job.of("leaked")) if f.rank in ranks]
     if not leaks:
         return None
-    culprits = list(dict.fromkeys(filter(None, map(job.culprit_of, leaks))))
+    culprits = job.culprits_of(leaks)
     summary = f"{name_culprits(culprits[:1])} {leaks[0].text}, until it ran out"
     culprits = [] if job.is_most_ranks(len(culprits)) else culprits
     return Hypothesis(summary, culprits, [*links_of(leaks[0]), cite(errors[0])])

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from gpusleuth.detectors.catalog import Catalog
-from gpusleuth.detectors.hardware.arbitration import MachineFault, Ruling, deepen, overlap
+from gpusleuth.detectors.hardware.arbitration import Ruling, deepen
+from gpusleuth.detectors.hardware.folding import MachineFault
 from gpusleuth.detectors.hardware.machines import Machines
+from gpusleuth.detectors.hardware.ties import overlap
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pattern import Depth
 from gpusleuth.detectors.verdicts.wording import name_culprits

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from gpusleuth.detectors.catalog import Catalog
 from gpusleuth.detectors.hardware.arbitration import (
-    MachineFault,
     Ruling,
     find_faults,
     worth_a_verdict,
 )
 from gpusleuth.detectors.hardware.fault import Proof
+from gpusleuth.detectors.hardware.folding import MachineFault
 from gpusleuth.detectors.hardware.machines import Machines
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.jobs.roster import only

@@ -9,8 +9,8 @@ from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.pace.lags import lags_in
 from gpusleuth.detectors.pace.rank_comparison import Lag
 from gpusleuth.detectors.pattern import Depth
+from gpusleuth.detectors.stamps import exact_seconds
 from gpusleuth.detectors.verdicts.timeline import (
-    exact_seconds,
     last_save,
     last_step,
     timeline_of_job,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpusleuth.detectors.hardware.arbitration import Ruling
 from gpusleuth.detectors.jobs.job import Job
 from gpusleuth.detectors.metrics.names import CHECKPOINT
-from gpusleuth.detectors.stamps import gap
+from gpusleuth.detectors.stamps import exact_seconds
 from gpusleuth.detectors.verdicts.wording import cite, counted
 from gpusleuth.schemas.findings import Finding, Role, Stamp
 from gpusleuth.schemas.notation import unix_ms
@@ -37,11 +37,6 @@ class _Entry(NamedTuple):
     title: str
     evidence: Evidence
     stamp: Stamp
-
-
-def exact_seconds(earlier: Stamp, later: Stamp) -> float | None:
-    between = gap(earlier, later)
-    return round(between.seconds, 3) if between and not between.slack else None
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:

@@ -73,6 +73,19 @@ def test_another_spelling_of_a_known_pattern(first_verdict):
     assert (verdict["pattern"], verdict["action"]["kind"]) == ("cuda_oom", "fix_job")
 
 
+def test_a_programs_name_in_a_kernel_line_drains_nothing(tmp_path, first_verdict, run_gpusleuth):
+    crash = "a.out[7]: segfault at 0 ip 0 sp 0 error 4 in bmc: leak sensor tripped[5500+1000]"
+    (config := tmp_path / "c.yaml").write_text(example("yaml"))
+    assert first_verdict(kernel("cn2", crash), "-c", config) is None
+
+    entry = {"pattern": "gpu_fault", "contains": "leak sensor tripped", "log": "kernel"}
+    env = {"GPUSLEUTH_DETECT__SIGNATURES": json.dumps([entry])}
+    action = first_verdict(kernel("cn2", crash), env=env)["action"]
+    assert (action["kind"], action["drain"]) == ("inspect_node", False)
+    env = {"GPUSLEUTH_DETECT__SIGNATURES": json.dumps([entry | {"drain": True}])}
+    assert "drain needs a regex" in run_gpusleuth("patterns", env=env).stderr
+
+
 @pytest.mark.parametrize(("key", "value"), [("regex", "("), ("drain", True), ("contain", "x")])
 def test_a_bad_signature_names_its_key(tmp_path, run_gpusleuth, key, value):
     entry = {"pattern": "a", "contains": "abc", key: value}
