@@ -10,7 +10,7 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Literal
 
-from build import ProjectBuilder
+from build import BuildBackendException, ProjectBuilder
 from pyproject_hooks import quiet_subprocess_runner
 
 from release import ReleaseError, deployment, wheels
@@ -39,7 +39,11 @@ def build_package(source: Path, stem: str, work: Path, dist: Path, epoch: int) -
     )
 
     def build(kind: Literal["sdist", "wheel"], tree: Path, folder: Path) -> Path:
-        return Path(ProjectBuilder(tree, runner=quiet_subprocess_runner).build(kind, folder))
+        try:
+            return Path(ProjectBuilder(tree, runner=quiet_subprocess_runner).build(kind, folder))
+        except BuildBackendException as error:
+            said = getattr(error.exception, "output", None) or b""
+            raise ReleaseError(f"{error}\n{said[-2000:].decode(errors='replace')}") from error
 
     # setuptools honours SOURCE_DATE_EPOCH in a wheel, but leaves times and owners in an sdist.
     tree = unpack(build("sdist", source, work), work / stem)
