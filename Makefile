@@ -8,7 +8,7 @@ REQUIRE_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 	|| { echo "gpusleuth needs Python 3.11 or later, and $(PYTHON) is older or missing." \
 		"Name another: make PYTHON=python3.12" >&2; exit 2; }
 
-.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu test-cluster lint docs dashboards release constraints
+.PHONY: install demo test test-chaos test-secure test-torch test-faults test-gpu test-cluster test-deploy lint docs dashboards release constraints
 
 install: $(INSTALLED)
 
@@ -20,6 +20,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 $(TOOLS): .ci/tools
 	bash .ci/tools
 	@touch $@
+
+.env:
+	sh deploy/compose/passwords
 
 demo: $(INSTALLED)
 	$(BIN)/gpusleuth demo
@@ -35,6 +38,9 @@ test-secure: $(INSTALLED)
 
 test-cluster: $(INSTALLED) $(TOOLS)
 	$(BIN)/pytest tests/cluster
+
+test-deploy: $(INSTALLED) $(TOOLS)
+	$(BIN)/pytest -n 2 --dist loadfile tests/deploy
 
 test-torch: $(INSTALLED)
 	$(BIN)/pytest tests/torch

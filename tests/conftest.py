@@ -17,7 +17,7 @@ from tests.services.kafka import local_kafka
 from tests.services.processes import GPUSLEUTH, SAMPLERS_OFF, Process, environment
 
 # Each has a `make test-...` of its own.
-collect_ignore = ["torch", "secure", "faults", "gpu", "chaos", "cluster"]
+collect_ignore = ["torch", "secure", "faults", "gpu", "chaos", "cluster", "deploy"]
 
 
 @contextmanager
