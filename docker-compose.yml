@@ -1,11 +1,27 @@
-# Kafka, ClickHouse, the stream job and Grafana on one machine: docker compose up --build --wait
+# Kafka, ClickHouse, the worker, act and Grafana on one machine, with ports on 127.0.0.1 only.
 #
-# Ports are published on 127.0.0.1 only. On the host, `ship` and `replay` need no settings, and
-#   export GPUSLEUTH_STORE__LOCATION=http://gpusleuth:gpusleuth@127.0.0.1:8123
-# points `verdicts` and `sql` here. Grafana is at http://127.0.0.1:3000, as admin:gpusleuth.
-# For other passwords (letters and digits), set CLICKHOUSE_PASSWORD, CLICKHOUSE_READER_PASSWORD
-# and GRAFANA_PASSWORD.
+#   make .env                        # the passwords
+#   docker compose up --build --wait
+#   docker compose run --rm demo     # replays two incidents
+#
+# See docs/deployment.md.
 name: gpusleuth
+
+x-gpusleuth: &gpusleuth
+  build: {context: ., target: server}
+  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  stop_grace_period: 30s
+
+x-connections: &connections
+  GPUSLEUTH_CLUSTER: ${GPUSLEUTH_CLUSTER:-default}
+  GPUSLEUTH_KAFKA__BROKERS: kafka:19092
+  GPUSLEUTH_STORE__LOCATION: http://clickhouse:8123
+  GPUSLEUTH_STORE__USERNAME: gpusleuth
+  GPUSLEUTH_STORE__PASSWORD: ${CLICKHOUSE_PASSWORD:?run make .env}
 
 services:
   kafka:
@@ -47,8 +63,8 @@ services:
       - 127.0.0.1:8123:8123
     environment:
       CLICKHOUSE_USER: gpusleuth
-      CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:-gpusleuth}
-      CLICKHOUSE_READER_PASSWORD: ${CLICKHOUSE_READER_PASSWORD:-reader}
+      CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:?run make .env}
+      CLICKHOUSE_READER_PASSWORD: ${CLICKHOUSE_READER_PASSWORD:?run make .env}
     ulimits:
       nofile: 262144
     volumes:
@@ -63,24 +79,58 @@ services:
       start_period: 60s
 
   stream:
-    build: .
+    <<: *gpusleuth
     command: [stream]
     restart: unless-stopped
-    init: true
-    stop_grace_period: 30s
+    ports:
+      - 127.0.0.1:9401:9401
     depends_on:
       kafka: {condition: service_healthy}
       clickhouse: {condition: service_healthy}
     environment:
-      GPUSLEUTH_KAFKA__BROKERS: kafka:19092
-      GPUSLEUTH_STORE__LOCATION: http://gpusleuth:${CLICKHOUSE_PASSWORD:-gpusleuth}@clickhouse:8123
-      GPUSLEUTH_STREAM__LISTEN: 127.0.0.1:9401
+      <<: *connections
+      GPUSLEUTH_STREAM__LISTEN: 0.0.0.0:9401
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9401/readyz')"]
       interval: 10s
       timeout: 5s
       retries: 3
       start_period: 60s
+
+  act:
+    <<: *gpusleuth
+    command: [act]
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:9402:9402
+    depends_on:
+      stream: {condition: service_healthy}  # it creates the audit table
+    env_file:
+      - {path: act.env, required: false}  # the receivers' secrets
+    environment:
+      <<: *connections
+      GPUSLEUTH_CONFIG: /etc/gpusleuth/act.yaml
+      GPUSLEUTH_ACT__LISTEN: 0.0.0.0:9402
+    volumes:
+      - ./deploy/compose/act.yaml:/etc/gpusleuth/act.yaml:ro
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9402/readyz')"]
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 60s
+
+  demo:
+    <<: *gpusleuth
+    profiles: [demo]
+    depends_on:
+      stream: {condition: service_healthy}
+    entrypoint: [sh, -ec, 'for incident in /incidents/*/; do gpusleuth replay "$$incident"; done']
+    environment:
+      GPUSLEUTH_CLUSTER: ${GPUSLEUTH_CLUSTER:-default}
+      GPUSLEUTH_KAFKA__BROKERS: kafka:19092
+    volumes:
+      - ./gpusleuth/demo/incidents:/incidents:ro
 
   grafana:
     image: grafana/grafana:13.2.4
@@ -90,8 +140,8 @@ services:
     depends_on:
       stream: {condition: service_healthy}  # it creates the database
     environment:
-      CLICKHOUSE_READER_PASSWORD: ${CLICKHOUSE_READER_PASSWORD:-reader}
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-gpusleuth}
+      CLICKHOUSE_READER_PASSWORD: ${CLICKHOUSE_READER_PASSWORD:?run make .env}
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?run make .env}
       GF_PLUGINS_PREINSTALL_SYNC: grafana-clickhouse-datasource@4.23.2
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/fleet.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
