@@ -9,8 +9,8 @@ import msgspec
 from gpusleuth.schemas.batch import BatchHeader, Chunk
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.shippers.courier import Parcel
-from gpusleuth.shippers.live.packing import Encoded, message, pack
 from gpusleuth.shippers.masking import Masker
+from gpusleuth.shippers.packing import Encoded, message, pack
 
 
 class Batch(NamedTuple):

@@ -5,6 +5,10 @@ from itertools import product
 from math import prod
 
 MAX_HOSTS = 20_000
+HOST_NAME = re.compile(r"[A-Za-z][\w.-]{0,252}")
+# clush -b and dshbak put a list between two rules, above the output that its hosts share.
+BLOCK_RULE = re.compile(r"-{15,16}")
+BLOCK_TITLE = re.compile(r"(\S+)(?: \(\d+\))?")
 
 _BRACKETS = r"\[\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*+\]"
 _PATTERN = re.compile(rf"(?:[\w.-]{{1,64}}+|{_BRACKETS}){{1,8}}+", re.ASCII)

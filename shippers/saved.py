@@ -16,12 +16,8 @@ from gpusleuth.schemas.notation import source_id
 from gpusleuth.schemas.verdict import Input
 from gpusleuth.shippers.archives.limits import Meter, OverLimit, seekable
 from gpusleuth.shippers.archives.unpack import MAGIC_BYTES, Entry, is_packed, unpack
-from gpusleuth.shippers.identity import (
-    identify,
-    node_from_folder,
-    node_from_path,
-    scheduler_job,
-)
+from gpusleuth.shippers.identity import identify, scheduler_job
+from gpusleuth.shippers.node_names import node_from_folder, node_from_path
 from gpusleuth.shippers.readers import dumps
 from gpusleuth.shippers.readers.file import SavedFile
 from gpusleuth.shippers.readers.flight_recorder import workers

@@ -14,8 +14,8 @@ from gpusleuth.detectors.verdicts.arbitration import SEVERITIES
 from gpusleuth.schemas.batch import BatchHeader, Block
 from gpusleuth.schemas.findings import CLOCK_TICK
 from gpusleuth.schemas.verdict import Verdict
-from gpusleuth.shippers.live.packing import MAX_RECORD_BYTES, clipped
 from gpusleuth.shippers.live.sources import read_boot_id
+from gpusleuth.shippers.packing import MAX_RECORD_BYTES, clipped
 
 _STEP_MS = 1000
 _MOST_KEPT = 1000

@@ -1,4 +1,4 @@
-"""What `trace` follows: a command that it starts, or a process that is already running."""
+"""What `trace` follows: a command that it starts or a running process, until told to stop."""
 
 import os
 import pwd
@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpusleuth.schemas.errors import UserError
-from gpusleuth.shippers.live.ranks import proc
-from gpusleuth.shippers.live.scoped_ranks import descends
+from gpusleuth.shippers.live import proc
 
 KILL_AFTER_S = 10.0
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
@@ -114,9 +113,9 @@ class Command:
     def end(self) -> None:
         """With its descendants, since a shell passes no signal on."""
         family = []
-        for pid in (int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
+        for pid in proc.pids():
             with suppress(UserError):
-                family += [Running(pid)] if descends(pid, self.pid) else []
+                family += [Running(pid)] if proc.descends(pid, self.pid) else []
         deadline = time.monotonic() + KILL_AFTER_S
         for process in family:
             process.signal(signal.SIGTERM)

@@ -9,7 +9,7 @@ from gpusleuth.shippers.framing.journal import journal_json_row
 from gpusleuth.shippers.framing.kernel import dmesg_row, kmsg_row
 from gpusleuth.shippers.framing.syslog import HOST, monotonic_row, syslog_row
 from gpusleuth.shippers.framing.unstamped import UNSTAMPED, unstamped_row
-from gpusleuth.shippers.hostlist import expand_hosts
+from gpusleuth.shippers.hostlist import BLOCK_RULE, BLOCK_TITLE, expand_hosts
 
 PARSERS: dict[str, Callable[[str], Row | None]] = {
     "dmesg": dmesg_row,
@@ -24,8 +24,6 @@ MAX_BLOCK_HOSTS = 16
 
 # Digits alone are srun's task label, and name[12] a process. `clush -bL` folds hosts into a list.
 _HOST_PREFIX = re.compile(rf"(?!\d+:|[^\[]*\[\d+\]:)({HOST}(?:[\[,][\w.,\[\]-]{{1,500}})?):(?: |$)")
-_RULE = re.compile(r"-{15,16}")
-_BLOCK_TITLE = re.compile(r"(\S+)(?: \(\d+\))?")
 _BOOT = re.compile(r"-- (?:Reboot|Boot [0-9a-f]{32}) --")
 _JOURNAL_NOTE = re.compile(r"-- (?:Logs begin at .*|Journal begins at .*|No entries) --")
 _KMSG_PROPERTY = re.compile(r" [A-Z_]+=")
@@ -68,10 +66,10 @@ class MachineLines:
 
     def _is_block_header(self, line: str) -> bool:
         """Follows the rule, host list and rule that clush -b and dshbak put above a block."""
-        if _RULE.fullmatch(line):
+        if BLOCK_RULE.fullmatch(line):
             self._in_title = not self._in_title
             return True
-        title = _BLOCK_TITLE.fullmatch(line) if self._in_title else None
+        title = BLOCK_TITLE.fullmatch(line) if self._in_title else None
         if title and (hosts := expand_hosts(title[1])):
             self._block_hosts = _few(hosts)
             self._last.pop(None, None)

@@ -21,8 +21,8 @@ import msgspec
 from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.errors import UserError
-from gpusleuth.shippers.live.packing import pack
 from gpusleuth.shippers.live.safe_open import NOBODY
+from gpusleuth.shippers.packing import pack
 from gpusleuth.shippers.readers.flight_recorder import MAX_DUMP_BYTES, read_dump
 
 MAX_MEMORY_BYTES = 2 << 30

@@ -46,7 +46,7 @@ def sample_before(descriptor: int, end: int) -> bytes:
     return os.pread(descriptor, min(end, SAMPLE_BYTES), max(0, end - SAMPLE_BYTES))
 
 
-class SavedFile(msgspec.Struct, frozen=True, kw_only=True):
+class SavedLog(msgspec.Struct, frozen=True, kw_only=True):
     source: str  # the path at which it was first found
     path: str  # the path at which it was last found
     inode: Inode
@@ -63,14 +63,14 @@ class SavedFile(msgspec.Struct, frozen=True, kw_only=True):
     tail: str = _digest(b"")
 
 
-def first_sight(path: str, descriptor: int, node: str, identity: Row, machine: bool) -> SavedFile:
+def first_sight(path: str, descriptor: int, node: str, identity: Row, machine: bool) -> SavedLog:
     """Its id differs for any other content, and is saved before a line of it leaves."""
     status, generation = os.fstat(descriptor), generation_of(descriptor)
     head = sample_before(descriptor, min(status.st_size, SAMPLE_BYTES))
     start = 0
     with suppress(OSError):  # a hole may be far too large to read through
         start = os.lseek(descriptor, 0, os.SEEK_DATA)
-    return SavedFile(
+    return SavedLog(
         source=path,
         path=path,
         inode=inode_of(status),
@@ -84,7 +84,7 @@ def first_sight(path: str, descriptor: int, node: str, identity: Row, machine: b
 
 
 class FollowedFile:
-    def __init__(self, saved: SavedFile) -> None:
+    def __init__(self, saved: SavedLog) -> None:
         self.saved = saved
         self.acknowledged = saved.progress
         self.descriptor: int | None = None

@@ -16,7 +16,7 @@ from gpusleuth.shippers.live.followed_file import (
     QUIET_S,
     FollowedFile,
     Inode,
-    SavedFile,
+    SavedLog,
     first_sight,
     generation_of,
     inode_of,
@@ -55,7 +55,7 @@ class LogFiles(Source):
     def __init__(
         self,
         pattern: Pattern,
-        saved: Iterable[SavedFile],
+        saved: Iterable[SavedLog],
         *,
         node: str,
         machine: bool,

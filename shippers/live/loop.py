@@ -97,12 +97,12 @@ class _Reader:
 
 class Shipper:
     def __init__(
-        self, sources: Sequence[Source], state: Positions, publisher: Sink, tick_s: float
+        self, sources: Sequence[Source], state: Positions, sink: Sink, tick_s: float
     ) -> None:
         self._readers = [_Reader(source) for source in sources]
         self._positions = {source.name: source.position(delivered=False) for source in sources}
         self._state = state
-        self._publisher = publisher
+        self._sink = sink
         self._tick_s = tick_s
         self._stop_signals: SimpleQueue[None] = SimpleQueue()  # safe in a handler, unlike Event
         self._stopping = False
@@ -139,8 +139,8 @@ class Shipper:
         else:
             self._state.save_durably(self._positions)
             self._ids_given = ids_given
-        self._publisher.send(chunks, watermark_ms, final=final)
-        self._publisher.flush()
+        self._sink.send(chunks, watermark_ms, final=final)
+        self._sink.flush()
         self._positions |= delivered  # reaches the disk with the next tick
 
     def run(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
+from itertools import count
 
 from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
@@ -122,3 +123,16 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 - most sources hold nothing that outlives the process
         """Called from another thread, perhaps while `read` is blocked."""
+
+
+class Stamper:
+    """Makes rows into a chunk, with what every live row carries."""
+
+    def __init__(self, signal: str, source: str, node: str) -> None:
+        self._signal, self._shared = signal, {"source": source, "node": node}
+        self._positions = count(time.time_ns() // 1000)
+
+    def chunks(self, rows: list[Row]) -> list[Chunk]:
+        stamp = {"time_ms": now_ms()}
+        placed = [stamp | row | {"position": next(self._positions)} for row in rows]
+        return [[Block.of_rows(self._signal, placed, self._shared)]] if rows else []

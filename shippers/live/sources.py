@@ -8,13 +8,13 @@ from pathlib import Path
 from gpusleuth.schemas.discovery import modules_in
 from gpusleuth.shippers.live import samplers
 from gpusleuth.shippers.live.dump_files import DumpFiles, SavedDump
-from gpusleuth.shippers.live.followed_file import FollowedFile, Inode, SavedFile
+from gpusleuth.shippers.live.followed_file import FollowedFile, Inode, SavedLog
 from gpusleuth.shippers.live.journal import Journal, SavedJournal
 from gpusleuth.shippers.live.kernel_log import KernelLog, SavedKernelLog
 from gpusleuth.shippers.live.log_files import LogFiles
 from gpusleuth.shippers.live.patterns import Pattern
+from gpusleuth.shippers.live.ranks.scoped import ScopedFinder
 from gpusleuth.shippers.live.ranks.source import Ranks
-from gpusleuth.shippers.live.scoped_ranks import ScopedFinder
 from gpusleuth.shippers.live.source import Source
 from gpusleuth.shippers.live.state import Positions
 from gpusleuth.shippers.live.workloads import Scope, Workloads
@@ -44,7 +44,7 @@ def _job_sources(settings: ShipSettings, state: Positions, scope: Scope | None) 
     dumps = _patterns(settings.dumps)
     job_patterns = [pattern for pattern in logs if pattern.text not in machine] + dumps
     # Pooled, so that a file keeps its position when the pattern that matches it is edited.
-    files = [file for saved in state.restored("logs", list[SavedFile]) for file in saved]
+    files = [file for saved in state.restored("logs", list[SavedLog]) for file in saved]
     sent = [dump for saved in state.restored("dumps", list[SavedDump]) for dump in saved]
     # Apart, so that a job's link to the machine's log cannot take it away from its follower.
     claims: dict[bool, dict[Inode, FollowedFile]] = {True: {}, False: {}}

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpusleuth.schemas.definitions import Row
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.patterns import Pattern
-from gpusleuth.shippers.live.ranks import naming, proc
+from gpusleuth.shippers.live.ranks import naming
 
 MAX_WORKLOADS = 512
 _SCAN_S = 0.5
@@ -47,6 +48,9 @@ class Workload:
     def place(self) -> Row:
         """The fields that tie a record to this process."""
         return {"job": self.job, "attempt": self.attempt, "rank": self.rank, "pid": self.pid}
+
+    def is_alive(self) -> bool:
+        return proc.is_alive(self.pid, self.started)
 
 
 @dataclass
@@ -112,8 +116,12 @@ class Workloads:
     def _scan(self) -> None:
         # Taken before the listing, which so holds every one of them that still lives.
         noticed = {self._noticed.pop() for _ in range(len(self._noticed))}
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
-        seen = {pid: each for pid, each in self._seen.items() if pid in pids and _is_it(pid, each)}
+        pids = set(proc.pids())
+        seen = {
+            pid: each
+            for pid, each in self._seen.items()
+            if pid in pids and _is_same_process(pid, each)
+        }
         fresh = {}
         for pid in pids - seen.keys() - {os.getpid()}:
             try:
@@ -200,7 +208,7 @@ class Workloads:
         return parent.workload if cgroup == parent.workload.cgroup else None
 
 
-def _is_it(pid: int, seen: _Seen) -> bool:
+def _is_same_process(pid: int, seen: _Seen) -> bool:
     """Whether a workload is still alive, and its pid not another's. Others are not worth a read."""
     if seen.workload is None:
         return True

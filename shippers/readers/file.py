@@ -143,3 +143,8 @@ class SavedFile:
             block = self._stream.read(BLOCK_BYTES)
         if unfinished:
             yield [unfinished], number
+
+    def numbered_lines(self) -> Iterator[tuple[int, str]]:
+        """Line by line, without colour codes and carriage returns."""
+        for lines, first_line in self.line_blocks():
+            yield from enumerate(strip_noise(lines), first_line)

@@ -3,7 +3,7 @@
 import re
 
 from gpusleuth.shippers.framing.syslog import HOST
-from gpusleuth.shippers.hostlist import expand_hosts
+from gpusleuth.shippers.hostlist import BLOCK_RULE, BLOCK_TITLE, expand_hosts
 
 # Words that tools themselves print before a colon. Digits alone are srun's task label.
 _NO_HOST = (
@@ -11,8 +11,6 @@ _NO_HOST = (
     r"|ibwarn|perfquery|pcilib|lspci|clush|ssh|sudo|bash|srun|slurmstepd"
 )
 _PREFIX = re.compile(rf"(?!(?:{_NO_HOST}):)({HOST}):(?: |$)")
-_RULE = re.compile(r"-{15,16}")
-_BLOCK_TITLE = re.compile(r"(\S+)(?: \(\d+\))?")
 # What a shell loop over hosts echoes. Without a digit, the word could be any heading.
 _LOOP_TITLE = re.compile(
     rf"(?:[=#*-]{{2,40}} ?|# |(?=(?i:host|node)\w*: ))(?:(?i:host|hostname|node):? )?"
@@ -29,10 +27,10 @@ class HostLines:
 
     def split(self, line: str) -> tuple[tuple[str, ...], str]:
         """The hosts that printed the line, if known, and what they printed: nothing for a title."""
-        if _RULE.fullmatch(line):
+        if BLOCK_RULE.fullmatch(line):
             self._in_title = not self._in_title
             return (), ""
-        title = _BLOCK_TITLE.fullmatch(line) if self._in_title else _LOOP_TITLE.fullmatch(line)
+        title = BLOCK_TITLE.fullmatch(line) if self._in_title else _LOOP_TITLE.fullmatch(line)
         if title and (hosts := expand_hosts(title[1])):
             self._block = tuple(hosts)
             return (), ""

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
+from gpusleuth.shippers.hostlist import HOST_NAME
 from gpusleuth.shippers.readers.table import number
 
 _RECORDS_A_BLOCK = 5000
@@ -27,7 +28,6 @@ _NODES = ("host", "hostname", "node")
 _NAME_COLUMNS = ("name", "metric", "tag", "key")
 _CHECKSUM = re.compile(r"checksum|hash|crc|digest")
 _HEX = re.compile(r"(?:0x)?([0-9a-f]{6,12})[0-9a-f]*")
-_HOST = re.compile(r"[A-Za-z][\w.-]{0,252}")
 
 Record = tuple[int | None, Mapping[str, Any]]
 
@@ -81,7 +81,9 @@ def _rows(line: int | None, record: Mapping[str, Any], shared: Row) -> Iterator[
     values = {name: n for name, value in record.items() if (n := _value(name, value)) is not None}
     step, rank = _take_count(values, _STEPS, 1 << 62), _take_count(values, _RANKS, 1 << 31)
     hosts = (value for name, value in record.items() if name.lower() in _NODES)
-    node = next((host for host in hosts if isinstance(host, str) and _HOST.fullmatch(host)), None)
+    node = next(
+        (host for host in hosts if isinstance(host, str) and HOST_NAME.fullmatch(host)), None
+    )
     place = {
         "line": line,
         "step": step,

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gpusleuth.shippers.framing.text import strip_noise
 from gpusleuth.shippers.readers.file import SavedFile
 
 _DELIMITERS = "\t;,"
@@ -81,19 +80,13 @@ def header_of(file: SavedFile) -> list[str] | None:
     return header.names if header else None
 
 
-def numbered_lines(file: SavedFile) -> Iterator[tuple[int, str]]:
-    """The file's lines without colour codes and carriage returns."""
-    for lines, first_line in file.line_blocks():
-        yield from enumerate(strip_noise(lines), first_line)
-
-
 def rows_of(file: SavedFile) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line number and cells, without repeated headers and rows that were cut off."""
     if not (header := _header(file.sample)):
         return
     delimiter, names = header
     started = False
-    for line_number, line in numbered_lines(file):
+    for line_number, line in file.numbered_lines():
         cells = split_cells(line, delimiter)
         if cells == names:
             started = True

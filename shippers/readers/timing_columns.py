@@ -11,6 +11,7 @@ from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.notation import MAX_RANKS
+from gpusleuth.shippers.hostlist import HOST_NAME
 from gpusleuth.shippers.identity import identify
 from gpusleuth.shippers.readers.table import number
 
@@ -44,7 +45,6 @@ _PHASE = re.compile(
 _OF_RANK = re.compile(rf"(?:.*_)?rank_?(\d{{1,7}})(?:_time)?{_UNIT}?")
 _OF_TIME = re.compile(r"tim(?:e|ing)|duration|latency")
 _WORK = "(?:num_|n_)?(?:tokens|samples)|seq_?len|batch_size"
-HOST = re.compile(r"[A-Za-z][\w.-]{0,252}")
 
 # Some rows of a table, by column name.
 Columns = Mapping[str, Sequence[Any]]
@@ -158,7 +158,7 @@ def _places(layout: Layout, columns: Columns, shared: Row) -> dict[str, Sequence
     if layout.rank:
         places["rank"] = _counts(columns[layout.rank], MAX_RANKS)
     if layout.node:
-        hosts = {h: h for h in set(columns[layout.node]) if HOST.fullmatch(str(h or ""))}
+        hosts = {h: h for h in set(columns[layout.node]) if HOST_NAME.fullmatch(str(h or ""))}
         places["node"] = [hosts.get(host) for host in columns[layout.node]]
     return places
 

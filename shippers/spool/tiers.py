@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from gpusleuth.shippers.batches import Batch
-from gpusleuth.shippers.live.packing import Encoded, encode, message
+from gpusleuth.shippers.packing import Encoded, encode, message
 
 
 class Tier(IntEnum):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
 from gpusleuth.schemas.batch import Block
-from gpusleuth.shippers.live.packing import pack
+from gpusleuth.shippers.packing import pack
 from tests.engine.support import Fleet, alarms
 from tests.services.processes import wait_until
 

@@ -21,8 +21,8 @@ from gpusleuth.schemas.batch import BatchHeader, batch_record
 from gpusleuth.schemas.codec import PREFIX_BYTES, DecodeError, own_codec
 from gpusleuth.schemas.findings import FindingBatch
 from gpusleuth.schemas.verdict import Verdict
-from gpusleuth.shippers.live.packing import pack
 from gpusleuth.shippers.masking import Masker
+from gpusleuth.shippers.packing import pack
 from gpusleuth.shippers.saved import SavedFiles
 from tests.fuzz.mutation import mutated
 from tests.readers.packing import COMPRESSORS, tar, zipped

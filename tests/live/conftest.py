@@ -5,9 +5,9 @@ from confluent_kafka.admin import AdminClient, NewTopic
 from gpusleuth.schemas.batch import BatchHeader
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.shippers.live import loop, patterns
-from gpusleuth.shippers.live.packing import message, pack
 from gpusleuth.shippers.live.sources import build_sources
 from gpusleuth.shippers.live.state import StateFile
+from gpusleuth.shippers.packing import message, pack
 from gpusleuth.shippers.settings import ShipSettings
 
 

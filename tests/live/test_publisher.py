@@ -9,7 +9,7 @@ from gpusleuth.schemas.batch import BatchHeader, Block, batch_record
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.schemas.topics import MAX_MESSAGE_BYTES
 from gpusleuth.shippers import courier
-from gpusleuth.shippers.live.packing import message, pack
+from gpusleuth.shippers.packing import message, pack
 from gpusleuth.shippers.publisher import Publisher
 from tests.live.helpers import pick
 from tests.services.processes import Process, free_ports, wait_until

@@ -11,7 +11,7 @@ import pytest
 
 from gpusleuth.shippers.live import workloads as module
 from gpusleuth.shippers.live.ranks import naming
-from gpusleuth.shippers.live.scoped_ranks import ScopedFinder
+from gpusleuth.shippers.live.ranks.scoped import ScopedFinder
 from gpusleuth.shippers.live.workloads import Scope, Workloads
 from tests.services.processes import wait_until
 

@@ -3,7 +3,8 @@ from pathlib import PurePath
 import pytest
 
 from gpusleuth.shippers.hostlist import expand_hosts
-from gpusleuth.shippers.identity import identify, node_from_path
+from gpusleuth.shippers.identity import identify
+from gpusleuth.shippers.node_names import node_from_path
 
 UID = "0808e410-ae69-2668-60b7-15486a9da477"
 

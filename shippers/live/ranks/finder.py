@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpusleuth.schemas.definitions import Row
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.patterns import Pattern
-from gpusleuth.shippers.live.ranks import naming, proc
+from gpusleuth.shippers.live.ranks import naming
 from gpusleuth.shippers.live.ranks.page import Page, Report
 
 MAX_RANKS_A_NODE = 512
@@ -48,7 +49,7 @@ class Finder:
 
     def scan(self) -> list[Process]:
         """The ranks found by this scan. It may block: a hung process can lock its /proc files."""
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}  # noqa: PTH208
+        pids = set(proc.pids())
         self._processes = {pid: each for pid, each in self._processes.items() if pid in pids}
         for pid in pids - self._processes.keys():
             with suppress(OSError):

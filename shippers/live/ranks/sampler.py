@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.notation import source_id
 from gpusleuth.shippers.live.dump_parser import Request, parse_dumps
 from gpusleuth.shippers.live.ranks.page import Page
-from gpusleuth.shippers.live.source import now_ms
+from gpusleuth.shippers.live.source import Health, now_ms
 from gpusleuth.shippers.readers.formats.py_spy import json_stacks
 
 PY_SPY, DUMPS = "py-spy", "flight-recorder"
@@ -39,7 +39,7 @@ class Target(NamedTuple):
     page: Page | None
 
 
-class Outcome(NamedTuple):
+class _Outcome(NamedTuple):
     subject: str
     problem: str | None = None
     state: str = "failing"
@@ -76,7 +76,7 @@ def _is_the_jobs(thread: Row) -> bool:
 
 class Sampler:
     def __init__(self) -> None:
-        self.results: SimpleQueue[Chunk | Outcome] = SimpleQueue()
+        self._results: SimpleQueue[Chunk | _Outcome] = SimpleQueue()
         self._stacks = self._workers(PY_SPY, _STACKS_AT_A_TIME)
         self._dumps = self._workers(DUMPS, 1)
 
@@ -86,6 +86,17 @@ class Sampler:
             for target in targets:
                 self._stacks.put_nowait(partial(self._collect_stacks, target.shared))
 
+    def take(self, health: Health) -> Iterator[Chunk]:
+        """What has been collected since the last call. How that went is told to `health`."""
+        while not self._results.empty():
+            result = self._results.get()
+            if not isinstance(result, _Outcome):
+                yield result
+            elif result.problem:
+                health.trouble(result.subject, result.problem, state=result.state)
+            else:
+                health.fine(result.subject)
+
     def _workers(self, subject: str, count: int) -> Queue[Callable[[], None]]:
         tasks: Queue[Callable[[], None]] = Queue(_MAX_WAITING)
 
@@ -94,7 +105,7 @@ class Sampler:
                 try:
                     tasks.get()()
                 except Exception as error:  # the next stall must still be sampled
-                    self.results.put(Outcome(subject, f"{type(error).__name__}: {error}"))
+                    self._results.put(_Outcome(subject, f"{type(error).__name__}: {error}"))
 
         for _ in range(count):
             threading.Thread(target=serve, name=subject, daemon=True).start()
@@ -102,7 +113,7 @@ class Sampler:
 
     def _collect_stacks(self, shared: Row) -> None:
         if (program := _py_spy()) is None:
-            self.results.put(Outcome(PY_SPY, "it is not installed, so no stacks", "missing"))
+            self._results.put(_Outcome(PY_SPY, "it is not installed, so no stacks", "missing"))
             return
         # Without a pause, a read can catch the interpreter between two frames.
         threads = _run_py_spy(program, shared["pid"]) or _run_py_spy(program, shared["pid"])
@@ -110,7 +121,7 @@ class Sampler:
         if not threads:
             if Path(f"/proc/{shared['pid']}/exe").exists():
                 problem = "it cannot read a rank; it needs CAP_SYS_PTRACE and a Python it knows"
-                self.results.put(Outcome(PY_SPY, problem))
+                self._results.put(_Outcome(PY_SPY, problem))
             return
         known = {"source": PY_SPY, "time_ms": now_ms()} | shared
         if threads[0]["thread"] == "MainThread":  # py-spy gives no id, or a container's own
@@ -120,8 +131,8 @@ class Sampler:
             thread | known | {"position": first + index}
             for index, thread in enumerate(threads[:_MAX_THREADS])
         ]
-        self.results.put([Block.of_rows("stacks", rows)])
-        self.results.put(Outcome(PY_SPY))
+        self._results.put([Block.of_rows("stacks", rows)])
+        self._results.put(_Outcome(PY_SPY))
 
     def _collect_dumps(self, targets: Sequence[Target]) -> None:
         """A rank that is stopped, or holds the GIL, gives none."""
@@ -145,6 +156,6 @@ class Sampler:
         # Together, so that no rank seems to have left none.
         for answer in answers:
             if not isinstance(answer, str):
-                self.results.put(answer)
+                self._results.put(answer)
         problems = [answer for answer in answers if isinstance(answer, str)]
-        self.results.put(Outcome(DUMPS, problems[0][:200] if problems else None))
+        self._results.put(_Outcome(DUMPS, problems[0][:200] if problems else None))

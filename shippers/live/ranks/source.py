@@ -13,7 +13,7 @@ from gpusleuth.schemas.definitions import Row
 from gpusleuth.shippers.live.patterns import Pattern
 from gpusleuth.shippers.live.ranks.finder import Finder, Process
 from gpusleuth.shippers.live.ranks.page import Report, checked_members
-from gpusleuth.shippers.live.ranks.sampler import Outcome, Sampler, Target
+from gpusleuth.shippers.live.ranks.sampler import Sampler, Target
 from gpusleuth.shippers.live.ranks.stalls import StallClock
 from gpusleuth.shippers.live.source import Source, now_ms
 
@@ -147,7 +147,7 @@ class Ranks(Source):
         return [
             *self._chunk("process_events", events, {"source": PROCESSES}),
             *self._chunk("progress", progress, {"source": "progress", "time_ms": now_ms()}),
-            *self._samples(),
+            *self._sampler.take(self.health),
         ]
 
     def _jobs(self) -> dict[_JobKey, list[_Rank]]:
@@ -172,13 +172,3 @@ class Ranks(Source):
     def _chunk(self, signal: str, rows: list[Row], shared: Row) -> list[Chunk]:
         placed = [row | {"position": next(self._positions)} for row in rows]
         return [[Block.of_rows(signal, placed, shared)]] if rows else []
-
-    def _samples(self) -> Iterator[Chunk]:
-        while not self._sampler.results.empty():
-            result = self._sampler.results.get()
-            if not isinstance(result, Outcome):
-                yield result
-            elif result.problem:
-                self.health.trouble(result.subject, result.problem, state=result.state)
-            else:
-                self.health.fine(result.subject)

@@ -8,8 +8,8 @@ from pathlib import Path
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.notation import pci_address
-from gpusleuth.shippers.live.samplers.host.files import Stamper, entries, number, text, whole
-from gpusleuth.shippers.live.source import Source
+from gpusleuth.shippers.live.small_files import entries, number, text, whole
+from gpusleuth.shippers.live.source import Source, Stamper
 from gpusleuth.shippers.live.workloads import Workloads
 from gpusleuth.shippers.settings import ShipSettings
 

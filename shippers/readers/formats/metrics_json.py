@@ -12,7 +12,6 @@ from gpusleuth.schemas.errors import UserError
 from gpusleuth.shippers.readers.file import SavedFile
 from gpusleuth.shippers.readers.interface import Format
 from gpusleuth.shippers.readers.metric_rows import Record, chunks_of, flat, is_of_training
-from gpusleuth.shippers.readers.table import numbered_lines
 
 _LINES, _STATE = Format("metrics-jsonl", "job"), Format("trainer-state", "job")
 _ARRAY = Format("metrics-json", "job")
@@ -60,7 +59,7 @@ def recognise(file: SavedFile) -> Format | None:
 
 def _whole_text(file: SavedFile) -> str:
     lines, size = [], 0
-    for _, line in numbered_lines(file):
+    for _, line in file.numbered_lines():
         lines.append(line)
         if (size := size + len(line)) > _MAX_STATE_CHARS:
             raise UserError(f"metrics in one JSON value of more than {_MAX_STATE_CHARS >> 20} MiB")
@@ -83,5 +82,5 @@ def read(file: SavedFile, format: Format, shared: Row) -> Iterator[Chunk]:
     if format != _LINES:
         opening = _HISTORY if format == _STATE else _ARRAY_START
         return chunks_of(_entries(_whole_text(file), opening), shared)
-    lines = numbered_lines(file)
+    lines = file.numbered_lines()
     return chunks_of(((n, record) for n, line in lines if (record := _record(line))), shared)

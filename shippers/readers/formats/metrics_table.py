@@ -11,9 +11,9 @@ from gpusleuth.shippers.readers.metric_rows import chunks_of, is_of_training
 from gpusleuth.shippers.readers.table import header_of, number, rows_of
 
 _FORMAT = Format("metrics-csv", "job")
-# TensorBoard's download names its one metric only in the file's name.
 # Such as "RuntimeError: ...", which no row begins with, even one that was cut off.
 _MESSAGE = re.compile(r"[A-Za-z][\w.]*: |Killed$")
+# TensorBoard's download names its one metric only in the file's name.
 _TENSORBOARD = ["Wall time", "Step", "Value"]
 _LONG_FORM = re.compile(r"[,;\t]\"?[\w/]*loss|^\"?[\w/]*loss")
 

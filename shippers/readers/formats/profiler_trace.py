@@ -11,9 +11,9 @@ from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.errors import UserError
 from gpusleuth.schemas.notation import MAX_RANKS
+from gpusleuth.shippers.hostlist import HOST_NAME
 from gpusleuth.shippers.readers.file import SavedFile
 from gpusleuth.shippers.readers.interface import Format
-from gpusleuth.shippers.readers.timing_columns import HOST
 
 MAX_TRACE_BYTES = 512 << 20
 _START = re.compile(rb'\s*\{\s*"(?:schemaVersion|deviceProperties|distributedInfo|traceEvents)"')
@@ -124,5 +124,5 @@ def read(file: SavedFile, format: Format, shared: Row) -> Iterator[Chunk]:
     ]
     if not rows:
         raise UserError("a trace with no steps: give the profiler a schedule, and call its step()")
-    node = trace.host if HOST.fullmatch(trace.host or "") else None
+    node = trace.host if HOST_NAME.fullmatch(trace.host or "") else None
     yield [Block.of_rows("ranges", rows, shared | {"rank": rank, "node": node})]

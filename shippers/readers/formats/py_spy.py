@@ -16,8 +16,8 @@ from gpusleuth.shippers.framing.stamps import (
     iso_stamp,
     named_month_stamp,
 )
-from gpusleuth.shippers.framing.text import shorten, strip_noise
-from gpusleuth.shippers.identity import node_from_path
+from gpusleuth.shippers.framing.text import shorten
+from gpusleuth.shippers.node_names import node_from_path
 from gpusleuth.shippers.readers.file import SavedFile
 from gpusleuth.shippers.readers.interface import Format
 
@@ -120,14 +120,9 @@ class _Dump:
         self._thread, self._frames = None, []
 
 
-def _numbered(file: SavedFile) -> Iterator[tuple[int, str]]:
-    for lines, first_line in file.line_blocks():
-        yield from enumerate(strip_noise(lines), first_line)
-
-
 def _from_text(file: SavedFile) -> Iterator[Row]:
     dumps = {"": _Dump(None)}
-    for number, line in _numbered(file):
+    for number, line in file.numbered_lines():
         prefix, host, text = _split(shorten(line, 2000).rstrip())
         if host in ("host", "hostname", "node", "Host", "Node"):
             prefix, text = "", f"host {text}"
@@ -160,7 +155,7 @@ def _from_json(file: SavedFile) -> Iterator[Row]:
     """Each dump is an array, and a file may hold several, with other lines between."""
     pending: list[str] = []
     size = position = 0
-    for number, line in _numbered(file):
+    for number, line in file.numbered_lines():
         if pending or re.match(r"\[\s*(?:\{|$)", line):
             pending.append(line)
             if (size := size + len(line) + 1) > _MAX_JSON_CHARS:

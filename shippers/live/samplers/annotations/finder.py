@@ -9,10 +9,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpusleuth.schemas import ring
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.memory_files import link_to, open_memory_file
-from gpusleuth.shippers.live.ranks import proc
 from gpusleuth.shippers.live.samplers.annotations.reader import Ring
-from gpusleuth.shippers.live.scoped_ranks import descends
 from gpusleuth.shippers.live.workloads import Scope
 
 _LINK = link_to(ring.NAME)
@@ -52,8 +51,7 @@ class Finder:
     def scan(self) -> list[Found]:
         """The rings that no earlier scan found."""
         now, found = time.monotonic(), []
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())  # noqa: PTH208
-        self._seen = {pid: self._seen.get(pid) or self._meet(pid, now) for pid in pids}
+        self._seen = {pid: self._seen.get(pid) or self._meet(pid, now) for pid in proc.pids()}
         for pid, seen in self._seen.items():
             if seen.due <= now:
                 seen.due = now + min((now - seen.since) * _PAUSE_SHARE_OF_AGE, _MAX_PAUSE_S)
@@ -63,7 +61,7 @@ class Finder:
         return found
 
     def _meet(self, pid: int, now: float) -> _Seen:
-        is_ours = pid != os.getpid() and (not self._scope or descends(pid, self._scope.pid))
+        is_ours = pid != os.getpid() and (not self._scope or proc.descends(pid, self._scope.pid))
         return _Seen(now, due=now if is_ours else float("inf"))
 
     def _rings(self, pid: int, seen: _Seen, now: float) -> Iterator[Found]:

@@ -9,7 +9,7 @@ from itertools import count, islice
 from gpusleuth.schemas import ring
 from gpusleuth.schemas.batch import Block, Chunk
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.ranks import proc
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.samplers.annotations.finder import Finder, Found
 from gpusleuth.shippers.live.samplers.annotations.reader import Record
 from gpusleuth.shippers.live.samplers.annotations.thinning import Thinning
@@ -36,7 +36,8 @@ class _Writer:
     is_busy: bool = True
     has_joined_late: bool = False
 
-    def is_alive(self) -> bool:
+    def exists(self) -> bool:
+        """Also as a zombie."""
         try:
             return proc.stat(self.found.pid).started == self.found.started
         except OSError:
@@ -75,7 +76,7 @@ class Annotations(Source):
             workload = workloads.get(writer.found.pid)
             if workload and workload.started == writer.found.started:
                 writer.place = workload.place
-            elif writer.is_alive():
+            elif writer.exists():
                 self._workloads.notice(writer.found.pid)
             else:
                 with self._lock:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.samplers.host.files import number, table, text, whole
+from gpusleuth.shippers.live.small_files import number, table, text, whole
 
 # v1's names. "" is the unified hierarchy, which alone has pressure files.
 _CONTROLLERS = ("cpu", "memory", "blkio", "")

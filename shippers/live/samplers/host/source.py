@@ -7,8 +7,8 @@ from pathlib import Path
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.shippers.live.samplers.host import cgroups
-from gpusleuth.shippers.live.samplers.host.files import Stamper, table, text, whole
-from gpusleuth.shippers.live.source import Source
+from gpusleuth.shippers.live.small_files import table, text, whole
+from gpusleuth.shippers.live.source import Source, Stamper
 from gpusleuth.shippers.live.workloads import Workload, Workloads
 
 SOURCE = "host"

@@ -11,10 +11,9 @@ from pathlib import Path
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.shippers.framing.stamps import iso_stamp
-from gpusleuth.shippers.live.samplers.host.files import Stamper
 from gpusleuth.shippers.live.samplers.kubernetes.api import ACCOUNT, Api, NotInClusterError, Watch
 from gpusleuth.shippers.live.samplers.kubernetes.rows import event_rows, pod_rows
-from gpusleuth.shippers.live.source import Source, now_ms
+from gpusleuth.shippers.live.source import Source, Stamper, now_ms
 from gpusleuth.shippers.live.web import RefusedError
 
 SOURCE = "kubernetes"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.samplers.host.files import Stamper, text
 from gpusleuth.shippers.live.samplers.nvml.child import Child
-from gpusleuth.shippers.live.source import Source
+from gpusleuth.shippers.live.small_files import text
+from gpusleuth.shippers.live.source import Source, Stamper
 from gpusleuth.shippers.live.workloads import Workloads
 
 SOURCE = "nvml"

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from gpusleuth.bpf.loader import Program
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.ranks import proc
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.samplers.probes.process import Process
 from gpusleuth.shippers.live.samplers.probes.totals import Totals
 from gpusleuth.shippers.live.source import now_ms
@@ -66,7 +66,7 @@ class Follower:
         for pid, process in self.processes.items():
             is_listed = pid in workloads and workloads[pid].started == process.workload.started
             # One that was found by its fork may not be listed yet.
-            if not is_listed and not (self._workloads.scope and _is_alive(process.workload)):
+            if not is_listed and not (self._workloads.scope and process.workload.is_alive()):
                 process.has_ended = True
 
     def let_go(self, process: Process) -> None:
@@ -95,7 +95,7 @@ class Follower:
         return parent.has_called or parent.is_helper
 
     def _take_up(self, workload: Workload) -> None:
-        if not _is_alive(workload):
+        if not workload.is_alive():
             return
         self._program.maps["watched"].set(_NUMBER.pack(workload.pid), _NUMBER.pack(self._flags))
         process = Process(self._program, workload, is_exact=self._is_exact)
@@ -185,14 +185,6 @@ def _ending(kind: int, status: int) -> Row:
         return {"kind": "oom_killed", "time_ms": now_ms()}
     cause = {"signal": status & 0x7F} if status & 0x7F else {"exit_code": status >> 8 & 0xFF}
     return cause | {"kind": "exited", "time_ms": now_ms()}
-
-
-def _is_alive(workload: Workload) -> bool:
-    try:
-        stat = proc.stat(workload.pid)
-    except OSError:
-        return False
-    return stat.started == workload.started and stat.state not in "ZX"
 
 
 def _release(pid: int) -> None:

@@ -4,14 +4,12 @@ import struct
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 
 from gpusleuth.bpf.loader import ProbesUnavailableError, Program, load, missing_requirement
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.schemas.notation import NCCL_PROBES
-from gpusleuth.shippers.live.ranks.sampler import Outcome, Sampler, Target
-from gpusleuth.shippers.live.samplers.host.files import Stamper
+from gpusleuth.shippers.live.ranks.sampler import Sampler, Target
 from gpusleuth.shippers.live.samplers.probes import collectives
 from gpusleuth.shippers.live.samplers.probes.delays import take_delays
 from gpusleuth.shippers.live.samplers.probes.follower import Follower
@@ -19,7 +17,7 @@ from gpusleuth.shippers.live.samplers.probes.lives import Lives
 from gpusleuth.shippers.live.samplers.probes.process import Process
 from gpusleuth.shippers.live.samplers.probes.slow_calls import SlowCalls
 from gpusleuth.shippers.live.samplers.probes.totals import Totals
-from gpusleuth.shippers.live.source import Source
+from gpusleuth.shippers.live.source import Source, Stamper
 from gpusleuth.shippers.live.workloads import Workloads
 
 SOURCE = "probes"
@@ -79,7 +77,7 @@ class Probes(Source):
             rows = self._collect(session)
             self._note_health(session)
         chunks = [chunk for each in _SOURCES for chunk in self._stampers[each].chunks(rows[each])]
-        return [*chunks, *self._sampled_stacks()]
+        return [*chunks, *(self._stacks.take(self.health) if self._stacks else ())]
 
     def describe(self) -> str:
         if not (session := self._session):
@@ -175,15 +173,6 @@ class Probes(Source):
         if process.probes.runs_python:
             self._stacks = self._stacks or Sampler()
             self._stacks.sample([Target(place | {"node": self.node}, None)])
-
-    def _sampled_stacks(self) -> Iterator[Chunk]:
-        while self._stacks and not self._stacks.results.empty():
-            if not isinstance(result := self._stacks.results.get(), Outcome):
-                yield result
-            elif result.problem:
-                self.health.trouble(result.subject, result.problem, state=result.state)
-            else:
-                self.health.fine(result.subject)
 
     def _note_health(self, session: _Session) -> None:
         follower = session.follower

@@ -2,12 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.ranks import naming, proc
+from gpusleuth.shippers.live import proc
+from gpusleuth.shippers.live.ranks import naming
 from gpusleuth.shippers.live.workloads import Workloads
 
 _SEARCH_EVERY_S = 60.0
@@ -37,10 +37,6 @@ def _holds(pid: int, sockets: set[str]) -> bool:
     return False
 
 
-def _everyone() -> Iterable[int]:
-    return sorted(int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
-
-
 class Owner:
     def __init__(self, workloads: Workloads) -> None:
         self._workloads = workloads
@@ -50,7 +46,7 @@ class Owner:
 
     def of(self, port: int) -> Row:
         """Job, attempt and pid. Empty if the process is not to be seen."""
-        if self._place and not self._is_alive():
+        if self._place and not proc.is_alive(self._place["pid"], self._started):
             self._place, self._due = {}, 0.0
         if not self._place and time.monotonic() >= self._due:
             self._due = time.monotonic() + _SEARCH_EVERY_S
@@ -60,16 +56,9 @@ class Owner:
             return workload.place
         return self._place
 
-    def _is_alive(self) -> bool:
-        try:
-            stat = proc.stat(self._place["pid"])
-        except OSError:
-            return False
-        return stat.started == self._started and stat.state not in "ZX"
-
     def _find(self, port: int) -> None:
         sockets = _sockets(port)
-        candidates = [*self._workloads.current(), *_everyone()] if sockets else []
+        candidates = [*self._workloads.current(), *sorted(proc.pids())] if sockets else []
         if pid := next((pid for pid in candidates if _holds(pid, sockets)), None):
             self._started = proc.stat(pid).started
             # A server's front end, such as TGI's router, may load no GPU library.

@@ -6,10 +6,9 @@ from urllib.parse import urlsplit
 from gpusleuth.schemas.batch import Chunk
 from gpusleuth.schemas.definitions import Row
 from gpusleuth.shippers.live import web
-from gpusleuth.shippers.live.samplers.host.files import Stamper
 from gpusleuth.shippers.live.samplers.scrape.owner import Owner
 from gpusleuth.shippers.live.samplers.scrape.page import Page
-from gpusleuth.shippers.live.source import Source
+from gpusleuth.shippers.live.source import Source, Stamper
 from gpusleuth.shippers.live.workloads import Workloads
 from gpusleuth.shippers.settings import ScrapeEntry
 

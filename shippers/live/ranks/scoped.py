@@ -1,18 +1,9 @@
 """Finds the ranks of one process tree, for `gpusleuth trace`."""
 
-from contextlib import suppress
-
 from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.ranks import proc
+from gpusleuth.shippers.live import proc
 from gpusleuth.shippers.live.ranks.finder import Finder, Process
 from gpusleuth.shippers.live.workloads import Scope
-
-
-def descends(pid: int, ancestor: int) -> bool:
-    with suppress(OSError):
-        while pid not in (0, ancestor):
-            pid = proc.stat(pid).parent
-    return pid == ancestor
 
 
 class ScopedFinder(Finder):
@@ -23,7 +14,7 @@ class ScopedFinder(Finder):
         self._scope = scope
 
     def _examine(self, process: Process) -> bool:
-        if process.identity or descends(process.pid, self._scope.pid):
+        if process.identity or proc.descends(process.pid, self._scope.pid):
             return super()._examine(process)
         process.due = float("inf")
         return False

@@ -1,4 +1,4 @@
-"""What /proc and a pidfd say of a process. Each call raises OSError once it is gone."""
+"""What /proc and a pidfd say of a process. What reads one raises OSError once it is gone."""
 
 import fcntl
 import os
@@ -29,6 +29,10 @@ class Stat(NamedTuple):
     is_fork: bool
 
 
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]  # noqa: PTH208
+
+
 def read(pid: int, name: str, limit: int = 1 << 20) -> str:
     """Without a file object, which costs more than the read, for many processes each tick."""
     file, content = os.open(f"/proc/{pid}/{name}", os.O_RDONLY), bytearray()
@@ -48,6 +52,22 @@ def stat(pid: int) -> Stat:
     is_kernel, is_fork = bool(flags & _KERNEL_THREAD), bool(flags & _FORKED_WITHOUT_EXEC)
     parent, started, wait_status = int(fields[1]), int(fields[19]), int(fields[49])
     return Stat(name, fields[0], parent, started, is_kernel, wait_status, is_fork)
+
+
+def is_alive(pid: int, started: int) -> bool:
+    """False for a zombie, and for a pid that has gone to another process."""
+    try:
+        now = stat(pid)
+    except OSError:
+        return False
+    return now.started == started and now.state not in "ZX"
+
+
+def descends(pid: int, ancestor: int) -> bool:
+    with suppress(OSError):
+        while pid not in (0, ancestor):
+            pid = stat(pid).parent
+    return pid == ancestor
 
 
 def variables(pid: int) -> dict[str, str]:

@@ -1,13 +1,7 @@
 """Small files of /proc and /sys, any of which may be absent or refuse to be read."""
 
 import os
-import time
-from itertools import count
 from pathlib import Path
-
-from gpusleuth.schemas.batch import Block, Chunk
-from gpusleuth.schemas.definitions import Row
-from gpusleuth.shippers.live.source import now_ms
 
 _MAX_BYTES = 1 << 16
 _MAX_LONG = (1 << 63) - 1
@@ -46,16 +40,3 @@ def entries(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except OSError:
         return []
-
-
-class Stamper:
-    """Makes rows into a chunk, with what every live row carries."""
-
-    def __init__(self, signal: str, source: str, node: str) -> None:
-        self._signal, self._shared = signal, {"source": source, "node": node}
-        self._positions = count(time.time_ns() // 1000)
-
-    def chunks(self, rows: list[Row]) -> list[Chunk]:
-        stamp = {"time_ms": now_ms()}
-        placed = [stamp | row | {"position": next(self._positions)} for row in rows]
-        return [[Block.of_rows(self._signal, placed, self._shared)]] if rows else []
