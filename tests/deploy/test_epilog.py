@@ -95,7 +95,8 @@ def _all_but_scontrol(_, names):
 def test_a_failed_job_is_diagnosed_once_whatever_its_files_are_called(submit, folder):
     names = ["--job-name=my run", "--output=%x %4j-%N.out", "--error=%j.err"]
     job = submit(f"echo begun; cat {LOG} >&2; exit 1", *names)
-    output = (folder / f"my run {job:0>4}-n0.out").read_text()
+    (file,) = folder.glob(f"my run {job:0>4}-*.out")
+    output = file.read_text()
     assert output.count(HEADING) == 1
     assert "CRITICAL" in output.partition(HEADING)[2]
 
@@ -103,6 +104,11 @@ def test_a_failed_job_is_diagnosed_once_whatever_its_files_are_called(submit, fo
 def test_a_job_that_succeeds_is_left_alone(submit, folder):
     job = submit("echo fine")
     assert (folder / f"slurm-{job}.out").read_text() == "fine\n"
+
+
+def test_a_job_that_is_killed_is_diagnosed(submit, folder):
+    job = submit(f"cat {LOG}; kill -KILL $$")
+    assert HEADING in (folder / f"slurm-{job}.out").read_text()
 
 
 def test_it_writes_only_what_the_jobs_user_may(submit, folder):
