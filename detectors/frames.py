@@ -88,5 +88,7 @@ class Telemetry:
 
 def with_printed_ranks(logs: pl.DataFrame) -> pl.DataFrame:
     """Fills `rank` from PyTorch's own `[rank3]:` prefix, for storing the lines."""
-    printed = pl.col("text").str.extract(r"^(?:\S*\s*\S*: ?)?\[rank(\d{1,7})\]:").cast(pl.Int32)
+    # A group to capture the number would make the search several times slower.
+    prefix = pl.col("text").str.extract(r"^(?:\S*\s*\S*: ?)?\[rank[0-9]{1,7}\]:", 0)
+    printed = prefix.str.strip_suffix("]:").str.split("[rank").list.last().cast(pl.Int32)
     return logs.with_columns(pl.col("rank").fill_null(printed))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 
 import msgspec
@@ -69,6 +70,7 @@ class NodeStage:
         arrival = Arrival(telemetry, senders)
         fresh, frames = arrival.fresh, arrival.rows_to_judge(telemetry.frames)
 
+        @cache
         def source_of(batch: int, name: str | None) -> Source:
             sources = arrival.sources(batch)
             source = sources.get(name or "") or sources.setdefault(name or "", Source())

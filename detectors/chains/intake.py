@@ -186,9 +186,12 @@ class Intake:
             if signal == "gpu_processes":
                 held = rows.group_by("batch").agg(pl.col("memory_used_bytes").sum())
                 self.held_bytes = dict(held.iter_rows())
-            is_sparse = _SPARSE.get(signal, pl.lit(False))
+            if (is_sparse := _SPARSE.get(signal)) is None:
+                self._add_dense(filer, rows)
+                continue
             self._add_dense(filer, rows.filter(~is_sparse))
-            for row in rows.filter(is_sparse).iter_rows():
+            # Column by column, which takes half the time of `iter_rows`.
+            for row in zip(*(each.to_list() for each in rows.filter(is_sparse)), strict=True):
                 self._sparse[row[0]].append((filer, row))
 
     def _add_dense(self, filer: Filer, rows: pl.DataFrame) -> None:

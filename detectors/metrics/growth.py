@@ -61,7 +61,7 @@ class History(msgspec.Struct):
 def _rises(values: Sequence[float]) -> bool:
     """By about as much in each fifth: a cache that fills rises ever less."""
     count = len(values)
-    if count < _FEWEST_SAMPLES:
+    if count < _FEWEST_SAMPLES or max(values) - min(values) <= _LEAST_GROWTH * min(values):
         return False
     levels = [median(values[count * part // 5 : count * (part + 1) // 5]) for part in range(5)]
     growth = levels[-1] - levels[0]

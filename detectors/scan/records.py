@@ -1,6 +1,7 @@
 """Findings from the signals that are already structured."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import polars as pl
@@ -18,6 +19,7 @@ _OF_DEVICES = ("gpu_samples", "port_samples", "pci_samples")
 def scan_records(
     frames: dict[str, pl.DataFrame], notes_of: NotesOf, boot_of: Callable[[int], str | None]
 ) -> Scanned:
+    @cache
     def notes_of_boot(batch: int, source: str | None) -> dict[str, Any]:
         return notes_of(batch, f"{source or ''} {boot_of(batch) or ''}")
 

@@ -66,13 +66,16 @@ def _count(row: Row, notes: dict[str, Any], counters: Sequence[str]) -> None:
         details |= {f"{name}_from": value for name, value in read.items()}
     details["readings"] += bool(read)
     for name, value in read.items():
-        details[name] = value
-        details.setdefault(f"{name}_from", value)
+        if name not in details:
+            details |= {name: value, f"{name}_from": value}
+    details |= read
 
 
 def _has_news(now: dict[str, Any], sent: dict[str, Any], counters: Sequence[str]) -> bool:
     for name, value in now.items():
         before = sent.get(name)
+        if before == value:
+            continue
         if before is None:
             return True
         if name == "readings":

@@ -40,10 +40,10 @@ def scan(rows: pl.DataFrame, notes_of: NotesOf) -> Scanned:
     moments = rows.select("source_id", "time_ms", "utilization_pct").rows()
     gpus = rows.with_row_index().group_by("batch", "source", *_GPU, maintain_order=True)
     for batch, source, *gpu, indices in gpus.agg("index").iter_rows():
-        notes = notes_of(batch, source)
-        if repr(gpu) not in notes and len(notes) >= _MOST_GPUS:
+        notes, key = notes_of(batch, source), repr(gpu)
+        if key not in notes and len(notes) >= _MOST_GPUS:
             continue
-        history = kept(notes, repr(gpu), History)
+        history = kept(notes, key, History)
         for index in history.due(indices):
             # The process has gone. What was said of it stands, since it may have died of the leak.
             if history.values and values[index] < history.values[-1] / 2:

@@ -44,7 +44,7 @@ def _under_load(row: Row, notes: dict[str, Any]) -> dict[str, Detail]:
     window = notes.setdefault("window", [])
     # An idle GPU says nothing of its speed, unless the hardware brakes it even then.
     if busy or (brake and not (brake == 0x20 and reasons & _IDLE)):
-        window.append([brake, *(row[name] for name in _LEVELS)])
+        window.append([brake, *map(row.get, _LEVELS)])
     elif window and not row["source_id"]:
         window.append([0, *(None for _ in _LEVELS)])
     del window[:-_WINDOW]
