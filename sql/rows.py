@@ -41,8 +41,11 @@ def event_schema(signal: str) -> pa.Schema:
 
 
 def event_rows(signal: str, rows: pa.Table) -> pa.Table:
-    """The table's columns only, in plain Arrow types that any server version reads."""
-    schema = event_schema(signal)
+    """The table's columns only, in plain Arrow types that any server version reads.
+
+    A column of nothing but nulls is left to the server, since Arrow would send it at full size.
+    """
+    schema = pa.schema(f for f in event_schema(signal) if rows[f.name].null_count < len(rows))
     return rows.select(schema.names).cast(schema)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import secrets
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
@@ -94,9 +95,10 @@ def batches_between(telemetry: Telemetry, start: int, stop: int) -> Telemetry:
     """Batches `start` to `stop`, numbered from 0. The frames share the whole's memory."""
     frames = {}
     for signal, frame in telemetry.frames.items():
-        low, high = frame["batch"].search_sorted(pl.Series([start, stop], dtype=pl.UInt32))
-        if rows := high - low:
-            part = frame.slice(low, rows)
+        batches = frame["batch"]
+        low, high = bisect_left(batches, start), bisect_left(batches, stop)
+        if low < high:
+            part = frame.slice(low, high - low)
             frames[signal] = part.replace_column(part.width - 1, part["batch"] - start)
     return Telemetry(telemetry.headers[start:stop], telemetry.appended_ms[start:stop], frames)
 

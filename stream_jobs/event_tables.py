@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import polars as pl
 import pyarrow as pa
 
 from gpusleuth.detectors.frames import Telemetry, with_printed_ranks
@@ -10,7 +11,8 @@ from gpusleuth.detectors.frames import Telemetry, with_printed_ranks
 def event_tables(telemetry: Telemetry) -> Iterator[tuple[str, pa.Table]]:
     """Each signal's rows, with the fields of their batch."""
     headers = telemetry.headers
-    envelopes = pa.table(
+    # By way of polars: given a list, pyarrow would import pandas.
+    envelopes = pl.DataFrame(
         {
             "cluster": [header.cluster for header in headers],
             "replay": [header.replay or "" for header in headers],
@@ -19,7 +21,7 @@ def event_tables(telemetry: Telemetry) -> Iterator[tuple[str, pa.Table]]:
             "seq": [header.seq for header in headers],
             "received_ms": telemetry.appended_ms,
         }
-    )
+    ).to_arrow()
     for signal, frame in telemetry.frames.items():
         rows = telemetry.as_decoded.get(signal) or frame.drop("batch").to_arrow()
         columns = dict(zip(rows.column_names, rows.columns, strict=True))
