@@ -25,13 +25,15 @@ log = logging.getLogger(__name__)
 
 # After this long without a message that the log is known to hold, the log is read directly.
 _STALL_SECONDS = 3.0
-# So it is when a partition falls this far behind another of its topic. Kafka shares a backlog out
+# One with a backlog of its own waits longer for its turn, since what is read so is fetched twice.
+_BACKLOG_MESSAGES, _BACKLOG_STALL_SECONDS = 500, 15.0
+# It is also read when a partition falls this far behind another. Kafka shares a backlog out
 # by bytes, and the job stage must hold all that the lighter partitions say meanwhile.
 _MOST_SKEW_MS = 120_000
 # What one partition may have processed before the others get their turn.
-_SHARE_BYTES = 16 << 20
+_SHARE_BYTES = 32 << 20
 # A large state is saved less often, so that saving takes no more than this share of the CPU.
-_SAVING_SHARE, _MOST_UNSAVED_SECONDS = 0.03, 60.0
+_SAVING_SHARE, _MOST_UNSAVED_SECONDS = 0.01, 60.0
 _DEAD_LETTER_LOG_SECONDS = 60.0
 
 AnyStage = Stage[Any, Any, Any]
@@ -145,11 +147,12 @@ class Assignment:
                 end = self._broker.span(lane.partition).stop
             if lane.offset > end:
                 raise UserError(f"{lane.partition} has lost messages; a restart reads it afresh")
-            now = time.monotonic()
+            now, has_backlog = time.monotonic(), end - lane.offset > _BACKLOG_MESSAGES
+            patience_s = _BACKLOG_STALL_SECONDS if has_backlog else _STALL_SECONDS
             if lane.offset >= end:
                 lane.moved_at, lane.watermark_s = now, time.time()
                 self._clock.tick_if_idle(lane.partition, lane.offset, lane.fold.engine)
-            elif now - lane.moved_at > _STALL_SECONDS or self._trails(lane):
+            elif now - lane.moved_at > patience_s or self._trails(lane):
                 # Its messages queue behind another partition's backlog, or the group's offset is
                 # past them and none follow.
                 self._apply({lane.partition: self._read_from_log(lane, end)})

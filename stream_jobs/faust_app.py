@@ -16,6 +16,7 @@ from typing import Any, Protocol, cast
 import faust
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
+from aiokafka.record._crecords import default_records
 from faust.app.base import BootStrategy
 from faust.auth import Credentials, SASLCredentials, SSLCredentials
 from faust.tables.manager import TableManager
@@ -24,11 +25,15 @@ from faust.types import TP
 from mode.threads import WorkerThread
 
 from gpusleuth.schemas.topics import KafkaSettings
+from gpusleuth.schemas.zstd import zstd
 from gpusleuth.stream_jobs.records import Partition, Record
 from gpusleuth.stream_jobs.settings import StreamSettings
 
 _POLL_RECORDS = 500
 _QUEUED_POLLS = 4
+# Of one partition, compressed. A turn of a backlog then holds few partitions and much of each, and
+# the node stage has a fixed cost for each partition of each turn.
+_FETCH_BYTES = 4 << 20
 _TURN_BYTES, _BUSY_BYTES = 32 << 20, 200_000
 # How long an agent lets messages gather. ClickHouse and polars want few, large calls.
 _GATHER_SECONDS = {"telemetry": 0.5, "findings": 0.05}
@@ -36,6 +41,9 @@ _TIMES_LONGER_WHEN_BUSY, _FETCH_SECONDS = 4, 0.02
 _COMMIT_SECONDS = 2.0
 # A subclass would otherwise log Faust's chatter under this module's name.
 _FAUST_LOG = logging.getLogger("faust")
+
+# aiokafka's own goes through a stream, and then copies the result.
+default_records.zstd_decode = zstd.decompress
 
 
 class Listener(Protocol):
@@ -152,7 +160,7 @@ class FaustApp:
             # A worker that waits for a sink keeps its partitions, however long that takes.
             broker_max_poll_interval=1e9,
             broker_max_poll_records=_POLL_RECORDS,
-            consumer_max_fetch_size=1 << 20,
+            consumer_max_fetch_size=_FETCH_BYTES,
             stream_buffer_maxsize=_QUEUED_POLLS,
             stream_recovery_delay=0,
             stream_wait_empty=False,

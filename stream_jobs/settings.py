@@ -18,7 +18,7 @@ class StreamSettings(Section):
 
     checkpoint_seconds: Annotated[float, Field(gt=0, le=3600)] = 5
     """The least time between checkpoints. A large state is saved less often, down to once a minute,
-    so that saving takes at most 3% of a core."""
+    so that saving takes at most 1% of a core."""
     session_timeout_seconds: Annotated[float, Field(ge=1, le=1800)] = 20
     """How long a dead worker, or a dead `act`, keeps its partitions. Brokers refuse less than 6 by
     default."""

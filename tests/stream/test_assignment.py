@@ -238,3 +238,15 @@ def test_a_dead_letter_too_large_for_kafka_is_cut(broker):
     (letter,) = messages(broker.kafka, "dlq")
     assert len(letter.value()) == MAX_MESSAGE_BYTES
     assert dict(letter.headers())["size"] == b"3000000"
+
+
+@pytest.mark.parametrize(("backlog", "read"), [(2, ["a", "ab"]), (1, [])])
+def test_a_partition_with_a_backlog_waits_longer_for_its_turn(broker, monkeypatch, backlog, read):
+    monkeypatch.setattr(assignment_module, "_STALL_SECONDS", 0)
+    monkeypatch.setattr(assignment_module, "_BACKLOG_MESSAGES", backlog)
+    rig = Rig(broker, "a b")
+    rig.end = 2
+
+    rig.assign().tend()
+
+    assert rig.published == read
