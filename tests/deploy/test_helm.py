@@ -57,7 +57,6 @@ def create(api, manifest, dry_run=False):
     query = "fieldValidation=Strict" + "&dryRun=All" * dry_run
     answer = api.ask("POST", f"{path}/{manifest['kind'].lower()}s?{query}", manifest)
     assert answer.status == 201, answer
-    return answer
 
 
 def core(kind, name, spec=None, **metadata):
@@ -134,7 +133,8 @@ def test_dashboards_and_rules_arrive_whole(render, tmp_path):
         assert json.loads(text) == json.loads(file.read_text())
     rules = objects["PrometheusRule", "gpusleuth-rules"]["spec"]
     assert [group["name"] for group in rules["groups"]] == ["gpusleuth-ship", "gpusleuth-stream"]
-    assert "https://wiki.example/gpu#stream-down" in (text := yaml.safe_dump(rules))
+    text = yaml.safe_dump(rules)
+    assert "https://wiki.example/gpu#stream-down" in text
     (tmp_path / "rules.yml").write_text(text)
     run("promtool", "check", "rules", tmp_path / "rules.yml")
 

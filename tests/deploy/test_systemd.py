@@ -1,5 +1,4 @@
 import re
-import shutil
 import sys
 
 import pytest
@@ -14,8 +13,8 @@ def test_a_unit_verifies_and_its_config_is_valid(part, tmp_path, validated):
     text = (FOLDER / f"gpusleuth-{part}.service").read_text()
     (unit := tmp_path / "unit.service").write_text(text.replace("/opt/gpusleuth", sys.prefix))
     # It exits 0 for a misspelt key, and only complains.
-    verify = '"$0" verify "$1" 2>&1'
-    assert unit.name not in run("sh", "-c", verify, shutil.which("systemd-analyze"), unit)
+    run("systemd-analyze", "verify", unit)
+    assert unit.name not in run("sh", "-c", 'systemd-analyze verify "$0" 2>&1', unit)
     name = re.search(rf"gpusleuth {part} --config /etc/gpusleuth/(\S+)", text)[1]
     assert validated((FOLDER / name).read_text()).act.drain.dry_run
 
