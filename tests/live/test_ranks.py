@@ -139,6 +139,7 @@ def test_only_the_rank_of_an_unhooked_tree_is_reported_and_a_dead_one_is_repeate
     (node.folder / "libtorch.so").write_text("x")
     (node.folder / "rank.py").write_text(
         "import mmap, os, sys, time\n"
+        "time.sleep(1)\n"  # the finder has passed it over by the time it forks
         "library = mmap.mmap(os.open(sys.path[0] + '/libtorch.so', os.O_RDWR), 1)\n"
         "if os.fork(): print(os.getpid(), flush=True)\n"
         "time.sleep(100)\n"

@@ -56,6 +56,10 @@ class Finder:
                 stat = proc.stat(pid)
                 due = float("inf") if stat.is_kernel else 0
                 self._processes[pid] = Process(pid, stat.started, stat.parent, due)
+                # Its parent goes first, or a rank's worker would be taken for the rank.
+                parent = self._processes.get(stat.parent)
+                if stat.is_fork and parent and parent.due != float("inf"):
+                    parent.due = 0
         now, found = time.monotonic(), []
         waiting = [each for each in self._processes.values() if each.due <= now]
         for process in sorted(waiting, key=lambda each: (each.started, each.pid)):
