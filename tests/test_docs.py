@@ -1,6 +1,8 @@
 """The manual agrees with the code and with itself."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,22 @@ def test_examples_of_configuration_are_valid():
         if isinstance(each, dict) and set(each) <= set(Config.model_fields)
     ]
     assert len(list(map(Config.model_validate, ours))) > 5
+
+
+def test_getting_started_ends_in_a_rehearsed_drain(start_gpusleuth, tmp_path):
+    demo = start_gpusleuth("demo", "--stay")
+    demo.wait_for_output("YOUR_FOLDER", 180)
+    *_, setting_up, breaking = re.findall(
+        r"(?s)```sh\n(.*?)```", (ROOT / "docs/getting-started.md").read_text()
+    )
+    script = setting_up.replace("127.0.0.1:PORT", demo.stderr.split()[-2]) + breaking
+    waiting = (
+        "timeout 120 sh -c 'until gpusleuth sql \"FROM actions\" | grep -q .; do sleep 2; done'"
+    )
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    ending = "trap 'kill %1 %2; wait' EXIT\n"
+    shell = ["bash", "-c", ending + script.replace("sleep 30", waiting)]
+    done = subprocess.run(shell, cwd=tmp_path, capture_output=True, text=True)
+    demo.stop()
+    assert "CRITICAL gpu_off_bus" in done.stdout, done.stderr
+    assert re.search(r"drain +dry_run +gpu-017", done.stdout)

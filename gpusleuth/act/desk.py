@@ -12,7 +12,7 @@ from gpusleuth.act.incidents import Incidents
 from gpusleuth.act.memory import Memory
 from gpusleuth.act.pager import Pager
 from gpusleuth.act.receivers.interface import Receiver
-from gpusleuth.act.records import Entry
+from gpusleuth.act.records import Duty, Entry
 from gpusleuth.act.schedulers.interface import Scheduler
 from gpusleuth.act.settings import ActSettings
 from gpusleuth.schemas.verdict import Verdict
@@ -21,7 +21,7 @@ from gpusleuth.sql.requests import Audit
 
 log = logging.getLogger(__name__)
 
-_FORGET_EVERY_MS = 600_000
+_FORGET_EVERY_MS, _REPORT_EVERY_MS = 600_000, 60_000
 # Counters that alerts watch start at 0, since a rise from nothing cannot be seen.
 _WATCHED = [("page", "failed"), ("drain", "failed"), ("verdict", "unreadable")]
 
@@ -52,7 +52,9 @@ class Desk:
             Errand(self._auditor.steps()),
         ]
         self._strangers: set[str] = set()
-        self._forgot_ms = 0
+        self._forgot_ms = self._reported_ms = 0
+        draining = "dry run" if settings.drain.dry_run else f"through {settings.drain.scheduler}"
+        self.setup = f"receivers: {', '.join(settings.receivers) or 'none'}; draining: {draining}"
 
     def take(self, verdict: Verdict) -> None:
         if verdict.cluster == self._cluster:
@@ -67,8 +69,12 @@ class Desk:
         """Save the memory next, and only then call `launch`."""
         for notice in notices(self._memory, self._settings.drain, self._cluster):
             self._incidents.take(notice)
-        if self._memory.now_ms() - self._forgot_ms >= _FORGET_EVERY_MS:
-            self._forgot_ms = self._memory.now_ms()
+        now_ms = self._memory.now_ms()
+        if now_ms - self._reported_ms >= _REPORT_EVERY_MS:
+            self._reported_ms = now_ms
+            self._memory.put("", Duty(now_ms, self.setup))
+        if now_ms - self._forgot_ms >= _FORGET_EVERY_MS:
+            self._forgot_ms = now_ms
             self._incidents.forget_the_past()
         for errand in self._errands:
             errand.advance()

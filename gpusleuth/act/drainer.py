@@ -98,6 +98,8 @@ class Drainer:
         latest = incident.lead if incident else verdict
         if latest.status != "open" or not latest.action.drain or node not in _nodes(latest):
             return "the verdict has been withdrawn"
+        if incident and incident.dismissal:
+            return f"{incident.dismissal.by} closed the incident"
         if doubt := _doubt(latest, now_ms):
             return doubt
         if not is_plain_name(node):

@@ -8,7 +8,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gpusleuth.act.memory import Memory
-from gpusleuth.act.records import Drain, Heard, Sent, Silence
+from gpusleuth.act.records import Dismissal, Drain, Heard, Sent, Silence
 from gpusleuth.act.settings import ActSettings, Fault, Route, is_among
 from gpusleuth.schemas.notation import unix_ms
 from gpusleuth.schemas.verdict import Scene, Verdict
@@ -30,6 +30,7 @@ class Incident:
     id: str
     members: Sequence[Heard]  # the cause first, if it has a verdict
     drains: Sequence[Drain]
+    dismissal: Dismissal | None = None
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
@@ -76,6 +77,8 @@ class Incident:
     def why_closed(self, now_ms: int, settings: ActSettings) -> str | None:
         if not self._standing:
             return "resolved"
+        if self.dismissal:
+            return f"closed by {self.dismissal.by}"
         most_ms = settings.close_after_hours * _HOUR_MS if self.lead.job else _KEEP_OPEN_MS
         return "closed for lack of news" if now_ms - self.last_ms > most_ms else None
 
@@ -101,7 +104,7 @@ class Incident:
 class Incidents:
     def __init__(self, memory: Memory, settings: ActSettings) -> None:
         self._memory, self._settings = memory, settings
-        self._grouped_at: tuple[int, int] | None = None
+        self._grouped_at: list[int] | None = None
         self._by_id: dict[str, Incident] = {}
 
     def take(self, verdict: Verdict) -> None:
@@ -119,8 +122,8 @@ class Incidents:
             self._memory.put(verdict.id, heard)
 
     def by_id(self) -> dict[str, Incident]:
-        memory = self._memory
-        if self._grouped_at != (version := (memory.changes[Heard], memory.changes[Drain])):
+        version = [self._memory.changes[kind] for kind in (Heard, Drain, Dismissal)]
+        if self._grouped_at != version:
             self._grouped_at, self._by_id = version, self._grouped()
         return self._by_id
 
@@ -137,7 +140,11 @@ class Incidents:
             drains[drain.verdict].append(drain)
         for some in members.values():
             some.sort(key=lambda h: (bool(h.verdict.caused_by), h.first_ms, h.verdict.id))
-        return {id: Incident(id, some, drains[some[0].verdict.id]) for id, some in members.items()}
+        dismissals = self._memory.all(Dismissal)
+        return {
+            id: Incident(id, some, drains[some[0].verdict.id], dismissals.get(id))
+            for id, some in members.items()
+        }
 
     def forget_the_past(self) -> None:
         memory, now_ms = self._memory, self._memory.now_ms()
@@ -149,11 +156,13 @@ class Incidents:
                 paged.add(incident.id)
         for incident in list(self.by_id().values()):
             # A node that a person has resumed must not be drained again for the same verdict.
-            keep_ms = _KEEP_OPEN_MS if incident.drains else _KEEP_CLOSED_MS
+            keep_ms = _KEEP_OPEN_MS if incident.drains or incident.dismissal else _KEEP_CLOSED_MS
             is_over = incident.why_closed(now_ms, self._settings) and incident.id not in paged
             if is_over and now_ms - incident.last_ms > keep_ms:
                 for verdict in incident.verdicts:
                     memory.drop(Heard, verdict.id)
+                if incident.dismissal:
+                    memory.drop(Dismissal, incident.id)
         for key, drain in list(memory.all(Drain).items()):
             if drain.verdict not in memory.all(Heard):
                 memory.drop(Drain, key)

@@ -57,6 +57,19 @@ class Silence(msgspec.Struct, frozen=True, tag="silence"):
     by: str
 
 
+class Dismissal(msgspec.Struct, frozen=True, tag="dismissal"):
+    """A person has closed the incident, under its id."""
+
+    by: str
+
+
+class Duty(msgspec.Struct, frozen=True, tag="duty"):
+    """The one under the empty key: when an `act` last had the turn, and how it was set up."""
+
+    seen_ms: int
+    setup: str
+
+
 class Entry(msgspec.Struct, frozen=True, kw_only=True, tag="audit"):
     """A row on its way to the table `actions`."""
 
@@ -69,4 +82,4 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, tag="audit"):
     by: str = "act"
 
 
-Record = Heard | Sent | Drain | Breaker | Silence | Entry
+Record = Heard | Sent | Drain | Breaker | Silence | Dismissal | Duty | Entry

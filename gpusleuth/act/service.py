@@ -77,7 +77,7 @@ class Service:
         journal = Journal(self._broker, self._cluster, memory)
         desk = Desk(self._cluster, self._settings, memory, self._world)
         journal.load()
-        log.info("act ready: %s", self._described())
+        log.info("act ready: cluster %s; %s", self._cluster, desk.setup)
         while feed.term == term and not self._stop_at:
             journal.load()
             for read in feed.read():
@@ -97,12 +97,6 @@ class Service:
         while desk.collect_pages() and time.monotonic() < finish_by - 1:
             time.sleep(_BUSY_S)
         journal.save()
-
-    def _described(self) -> str:
-        drain = self._settings.drain
-        draining = "dry run" if drain.dry_run else f"through {drain.scheduler}"
-        receivers = ", ".join(self._settings.receivers) or "none"
-        return f"cluster {self._cluster}; receivers: {receivers}; draining: {draining}"
 
     def _permit(self) -> None:
         if self._stop_at and time.monotonic() > self._stop_at:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gpusleuth.schemas.security import HttpUrl, OptionalTls, Secret
+from gpusleuth.schemas.security import HttpUrl, OptionalTls, Secret, is_http_url
 from gpusleuth.schemas.settings import Section
 from gpusleuth.schemas.vitals import Listen
 from gpusleuth.shippers.hostlist import MAX_HOSTS, expand_hosts
@@ -46,6 +46,13 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
+def _checked_url(url: Secret) -> Secret:
+    if url.text is not None and not is_http_url(url.text.strip()):
+        raise ValueError("give a URL such as https://host/path, with no password")
+    return url
+
+
+SecretUrl = Annotated[Secret, AfterValidator(_checked_url)]
 Nodes = Annotated[str, AfterValidator(_checked_nodes)]
 OneOrMore = BeforeValidator(_as_list)
 Headers = Annotated[dict[Name, Secret], Field(default_factory=dict)]
@@ -58,7 +65,7 @@ class SlackSettings(Section):
     """Where the bot posts."""
     owners: dict[str, str] = Field(default_factory=dict)
     """A member or channel id for each job owner, used instead of `channel`."""
-    webhook_url: Secret | None = None
+    webhook_url: SecretUrl | None = None
     """An incoming webhook, instead of the three above. It cannot edit."""
     api_url: HttpUrl = "https://slack.com/api"
     """For a relay, or GovSlack."""
@@ -89,7 +96,7 @@ class AlertmanagerSettings(Section):
 
 
 class WebhookSettings(Section):
-    url: Secret
+    url: SecretUrl
     """Where each change is posted."""
     headers: Headers
     """Such as `Authorization`."""

@@ -49,6 +49,7 @@ def _serve(
     if context.invoked_subcommand:
         context.obj = config, brokers
         return
+    from gpusleuth.act.routes import misspelt_pattern
     from gpusleuth.act.service import Service
     from gpusleuth.config import load_config
     from gpusleuth.monitoring import monitoring
@@ -57,6 +58,9 @@ def _serve(
     flags = {"kafka.brokers": brokers, "store.location": store, "act.listen": listen}
     settings = load_config(config, flags)
     log_to_stderr()
+    # Only a warning, since a plug-in's patterns may be installed beside the workers alone.
+    if problem := misspelt_pattern(settings.act, settings.detect):
+        logging.getLogger(__name__).warning("%s", problem)
     reader = Reader(demo_or(settings.store))
     service = Service(settings.cluster, settings.act, settings.kafka, settings.stream, reader)
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -75,7 +79,7 @@ def _settings(context: typer.Context, config: Path | None, brokers: str | None) 
 def _controls(settings: "Config") -> "Controls":
     from gpusleuth.act.controls import Controls
 
-    return Controls(settings.kafka, settings.cluster, current_user())
+    return Controls(settings.kafka, settings.cluster, settings.act, current_user())
 
 
 @act.command()
@@ -85,31 +89,36 @@ def status(
     config: ConfigFile = None,
     brokers: Brokers = None,
 ) -> None:
-    """Show the breaker, the silences and the open pages."""
-    from gpusleuth.act.records import Sent
-
-    settings = _settings(context, config, brokers)
-    memory = _controls(settings).memory
-    tripped_at = memory.breaker.tripped_ms and utc_time(memory.breaker.tripped_ms)
-    silences = [
-        {"id": id, "nodes": s.nodes, "until": utc_time(s.until_ms), "by": s.by, "reason": s.reason}
-        for id, s in memory.silences().items()
-    ]
-    pages = [
-        {"page": sent.anchor, "receiver": sent.receiver, "opened_at": utc_time(sent.opened_ms)}
-        for sent in memory.all(Sent).values()
-    ]
+    """Show when act last ran, the breaker, the silences and the open incidents."""
+    found = _controls(_settings(context, config, brokers)).status()
     if as_json:
-        known = {"cluster": settings.cluster, "breaker_tripped_at": tripped_at}
-        print(json.dumps(known | {"silences": silences, "pages": pages}))
+        print(json.dumps(found))
         return
-    breaker = f"tripped at {tripped_at}" if tripped_at else "has not tripped"
-    lines = [f"The breaker of the cluster {settings.cluster} {breaker}."]
-    lines += (
-        "Silence {id}: {nodes} until {until}, by {by}: {reason}".format(**s) for s in silences
-    )
-    lines += ("Page {page}: to {receiver} at {opened_at}".format(**page) for page in pages)
+    tripped_at = found["breaker_tripped_at"]
+    lines = [
+        "Cluster {cluster}: act was last seen at {last_seen_at}; {setup}.".format(**found),
+        f"The breaker tripped at {tripped_at}." if tripped_at else "The breaker has not tripped.",
+    ]
+    for each in found["silences"]:
+        lines.append("Silence {id}: {nodes} until {until}, by {by}: {reason}".format(**each))
+    for each in found["incidents"]:
+        paged = f"paged: {', '.join(each['paged']) or 'no one'}"
+        lines.append("Incident {id}: {title}".format(**each))
+        lines.append("  " + "; ".join(filter(None, (paged, each["drain"]))))
     print("\n".join(map(printable, lines)))
+
+
+@act.command()
+def close(
+    context: typer.Context,
+    id: Annotated[str, typer.Argument(metavar="ID", help="An incident's, or a verdict's.")],
+    reason: Reason,
+    config: ConfigFile = None,
+    brokers: Brokers = None,
+) -> None:
+    """Close an incident's pages. It then pages and drains no more."""
+    _controls(_settings(context, config, brokers)).close(id, reason)
+    print(printable(f"Closed the incident {id}."))
 
 
 @act.command()
@@ -176,9 +185,12 @@ def test(
     page = trial_page(settings.cluster, current_user())
     if not service.reaches(page):
         raise UserError(f"{receiver} has no channel, and its owners lack {current_user()}")
-    handle = service.send(page, {})
-    print(f"Opened the page {page.key} on {receiver}.", flush=True)
-    with suppress(KeyboardInterrupt):
-        time.sleep(10)
-    service.send(replace(page, ending="resolved"), handle)
+    try:
+        handle = service.send(page, {})
+        print(f"Opened the page {page.key} on {receiver}.", flush=True)
+        with suppress(KeyboardInterrupt):
+            time.sleep(10)
+        service.send(replace(page, ending="resolved"), handle)
+    except UserError as error:
+        raise UserError(f"act.receivers.{receiver} did not take the page: {error}") from error
     print("Closed it.")

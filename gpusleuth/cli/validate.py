@@ -20,4 +20,9 @@ def validate(
         raise UserError(
             "detect.grace_seconds must be twice ship.tick_seconds or more, or nodes look silent"
         )
+    if any(route.patterns for route in config.act.routes):
+        from gpusleuth.act.routes import misspelt_pattern
+
+        if problem := misspelt_pattern(config.act, config.detect):
+            raise UserError(problem)
     print(printable(f"{file} is valid."))

@@ -21,7 +21,7 @@ _MOST_MATCHED = 200
 def find_verdict(reader: Reader, id: str | None, job: str | None) -> Verdict:
     """By its id, or a job's newest alarm, or else its newest verdict."""
     if (id is None) == (job is None):
-        raise UserError("name a verdict's id or a job, and not both")
+        raise UserError("name either a verdict's id or a job")
     if id is not None:
         return reader.verdict(id)
     if not (found := reader.verdicts(job)):

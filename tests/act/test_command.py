@@ -71,10 +71,17 @@ def test_pages_drains_and_controls_outlast_a_kill(
     assert "gpusleuth_act_breaker_tripped 1" in ask(second, "metrics")[1]
 
     status = json.loads(run_gpusleuth("act", "status", "--json", env=env).stdout)
-    assert (bool(status["breaker_tripped_at"]), len(status["pages"])) == (True, 2)
+    assert (
+        bool(status["breaker_tripped_at"]),
+        sum(bool(each["paged"]) for each in status["incidents"]),
+    ) == (True, 2)
+    assert "rack-9 not drained (the breaker" in run_gpusleuth("act", "status", env=env).stdout
+    mistyped = run_gpusleuth("act", "status", env=env | {"GPUSLEUTH_CLUSTER": "defualt"})
+    assert "no act has run for the cluster defualt" in mistyped.stderr
     assert "is reset" in run_gpusleuth("act", "reset", "--reason", "checked", env=env).stdout
     assert run_gpusleuth("act", "unsilence", status["silences"][0]["id"], env=env).returncode == 0
-    produce(kafka, "verdicts", [encode(gpu_fault(revision=3, status="resolved"))])
+    closed = run_gpusleuth("act", "close", "fault-gpu-017", "--reason", "repaired", env=env)
+    assert closed.returncode == 0, closed.stderr
     audited(store_settings, "outcome IN ('closed', 'reset', 'lifted')", 4)
     assert (pagerduty.open, len(scontrol.drained)) == ({}, 3)
     assert second.stop(signal.SIGTERM) == 0
@@ -172,6 +179,7 @@ def test_saved_records_open_and_a_newer_format_is_refused(embedded_kafka):
         ("drain: {never: 'gpu-[1-'}", r"act.drain.never\[0\]: give up to"),
         ("routes: [{to: oncal}]", "names oncal, which is no receiver"),
         ("routes: [{to: [], pattern: x}]", "did you mean patterns"),
+        ("receivers: {a: {webhook: {url: 'hooks:80/hunter2'}}}", "give a URL such as"),
         ("receivers: {a: {}}", "give one of slack"),
         ("receivers: {a: {pagerdut: {}}}", "did you mean pagerduty"),
         ("receivers: {a: {slack: {token: t}}}", "give token and channel"),
@@ -185,7 +193,16 @@ def test_a_mistake_in_the_configuration_is_named(tmp_path, text, problem):
     assert "hunter2" not in str(caught.value)
 
 
+def test_validate_finds_a_route_that_can_never_match(run_gpusleuth, tmp_path):
+    (tmp_path / "c").write_text("act: {routes: [{to: [], patterns: [drain_breaker, gpu_of_bus]}]}")
+    said = run_gpusleuth("validate", tmp_path / "c").stderr
+    assert "no pattern 'gpu_of_bus' (did you mean gpu_off_bus?)" in said
+
+
 def test_a_receiver_that_refuses_a_test_page_says_why(run_gpusleuth, slack):
     env = {"GPUSLEUTH_ACT": json.dumps({"receivers": {"chat": slack.settings(token="wrong")}})}
     done = run_gpusleuth("act", "test", "chat", env=env)
-    assert (done.returncode, done.stderr) == (2, "gpusleuth: Slack says invalid_auth\n")
+    assert (done.returncode, done.stderr) == (
+        2,
+        "gpusleuth: act.receivers.chat did not take the page: Slack says invalid_auth\n",
+    )

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpusleuth.act.records import Breaker, Drain, Silence
+from gpusleuth.act.records import Breaker, Dismissal, Drain, Silence
 from gpusleuth.schemas.verdict import Culprit, Evidence
 from tests.act.rig import SLURM, Rig, broken_job, gpu_fault, hang
 
@@ -98,6 +98,14 @@ def test_a_jobs_failure_does_not_make_a_machines_weak_sign_a_drain(scontrol):
     assert scontrol.calls == []
     rig.hear(gpu_fault(revision=2))
     assert scontrol.drained == ["gpu-017"]
+
+
+def test_an_incident_that_a_person_closed_pages_and_drains_no_more(scontrol, pagerduty):
+    rig = Rig(drain=SLURM, receivers={"oncall": pagerduty.settings})
+    rig.hear(gpu_fault(confidence="medium")).memory.put("fault-gpu-017", Dismissal("ada"))
+    rig.run(5).restart()
+    rig.hear(gpu_fault(revision=2), broken_job())
+    assert (len(pagerduty.pages), pagerduty.open, scontrol.calls) == (1, {}, [])
 
 
 def test_a_verdict_that_is_marked_wrong_drains_nothing(scontrol):

@@ -68,7 +68,6 @@ def test_a_job_that_loses_its_cause_gets_a_page_of_its_own(rig, pagerduty):
         {"status": "resolved"},
         {"cluster": "west"},
     ],
-    ids=str,
 )
 def test_these_page_no_one(rig, pagerduty, slack, changes):
     rig.hear(gpu_fault(**changes))
