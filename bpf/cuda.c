@@ -26,7 +26,9 @@ BPF_HASH(gates, u32, struct gates, 4096);
 struct call {
     u64 began;
     u32 cookie, direction;
-    u64 stack, bytes, first_argument, events_spent_until;
+    u64 stack, bytes, first_argument;
+    // Apart, so that slow calls cannot crowd out a failed one.
+    u64 slow_spent_until, failed_spent_until;
     struct lost_time lost;
 };
 BPF_HASH(calls, u64, struct call, 2048);
@@ -142,11 +144,11 @@ static __always_inline u64 bytes_moved(struct call *call, u32 pid) {
     return bytes;
 }
 
-static __always_inline void report(struct pt_regs *ctx, struct call *call, struct slow_call *slow) {
-    u64 now = slow->ended, spent = call->events_spent_until > now ? call->events_spent_until : now;
+static __always_inline void report(struct pt_regs *ctx, u64 *spent_until, struct slow_call *slow) {
+    u64 now = slow->ended, spent = *spent_until > now ? *spent_until : now;
     if (spent >= now + EVENTS_IN_A_ROW * EVENT_EVERY_NS)
         return;  // the totals have it
-    call->events_spent_until = spent + EVENT_EVERY_NS;
+    *spent_until = spent + EVENT_EVERY_NS;
     bpf_get_stack(ctx, slow->frames, sizeof(slow->frames), BPF_F_USER_STACK);
     if (slow_calls.ringbuf_output(slow, sizeof(*slow), BPF_RB_NO_WAKEUP))
         drop(DROPPED_SLOW_CALLS);
@@ -190,7 +192,9 @@ int on_return(struct pt_regs *ctx) {
 #pragma unroll
     for (int kind = 0; kind < TIMED_KINDS; kind++)
         lost_ns += slow.lost.ns[kind] -= call->lost.ns[kind];
-    if (has_failed || duration >= TIMES_USUAL * usual || 4 * lost_ns >= duration)
-        report(ctx, call, &slow);
+    if (has_failed)
+        report(ctx, &call->failed_spent_until, &slow);
+    else if (duration >= TIMES_USUAL * usual || 4 * lost_ns >= duration)
+        report(ctx, &call->slow_spent_until, &slow);
     return 0;
 }

@@ -21,6 +21,17 @@ def histogram_of(rig, function):
     return +summed
 
 
+def test_slow_calls_do_not_crowd_out_a_failed_one(rig, standins):
+    traced = rig(is_exact=True)
+    traced.puppet.run(f"""{loading(standins)}
+for call in (rt.cudaStreamSynchronize, cu.cuCtxSynchronize, rt.cudaLaunchKernel):
+    cu.standin_delay(0), call(), cu.standin_delay(1_100_000), repeat(6, call)
+cu.standin_delay(0), cu.standin_result(2), rt.cudaMalloc(byref(c_void_p()), 777)
+""")
+    assert traced.totals("failed") == {"cudaMalloc": 1}
+    assert [row["function"] for row in traced.rows["slow_calls"] if row["result"]] == ["cudaMalloc"]
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_exact_counts_bytes_and_buckets(rig, standins, mode):
     traced = rig(mode=mode, is_exact=True)
