@@ -23,7 +23,8 @@ from benchmarks.worker_rig import Worker, broker_in, simulate
 
 MOST_MB = 1536
 MOST_LAG_S = 10
-_SOAK_TICKS_A_TURN = 12
+_SOAK_TURN_S = 30
+_SOAK_TURNS_AHEAD = 10
 
 
 def live(worker: Worker, gpus: int, warm_up_s: int, seconds: int) -> dict[str, Any]:
@@ -53,12 +54,13 @@ def live(worker: Worker, gpus: int, warm_up_s: int, seconds: int) -> dict[str, A
 
 
 def soak(worker: Worker, gpus: int, hours: float, tick_s: int) -> dict[str, Any]:
-    fleet, turn_s = Fleet(gpus, tick_s=tick_s), _SOAK_TICKS_A_TURN * tick_s
+    fleet, began_s = Fleet(gpus, tick_s=tick_s), worker.cpu_s()
+    turn_s = _SOAK_TURN_S // tick_s * tick_s
     sizes, events = [], 0
     for _ in range(round(hours * 3600 / turn_s)):
         sent, count = simulate(fleet, turn_s)
         worker.send(sent)
-        while worker.lag() > 4 * len(sent):
+        while worker.lag() > _SOAK_TURNS_AHEAD * len(sent):
             time.sleep(0.5)
         events += count
         sizes.append(worker.megabytes())
@@ -70,6 +72,8 @@ def soak(worker: Worker, gpus: int, hours: float, tick_s: int) -> dict[str, Any]
     alarms = worker.query("SELECT pattern, summary FROM verdicts WHERE severity != 'info'")
     return {
         **{"gpus": gpus, "hours": hours, "tick_s": tick_s, "events": events, "alarms": alarms},
+        "cores": round((worker.cpu_s() - began_s) / (count * turn_s), 3),
+        "lost_messages": worker.lost(),
         "mb_by_sixth": sixths,
         "peak_mb": peak_mb,
         "targets_met": peak_mb <= MOST_MB and sixths[-1] <= 1.05 * max(sixths[:2]),
@@ -87,12 +91,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name, broker_in(Path(name)) as brokers:
         runs = []
         for gpus in [options.gpus] if options.soak else [400] if options.quick else [400, 4096]:
-            with Worker(brokers, Path(name), apart=not options.embedded) as worker:
+            apart, for_hours = not options.embedded, bool(options.soak)
+            with Worker(brokers, Path(name), apart=apart, for_hours=for_hours) as worker:
                 if options.soak:
-                    if not options.embedded:
-                        worker.discard_rows()
-                    print(json.dumps(soak(worker, gpus, options.soak, options.tick)))
-                    return 0
+                    summary = soak(worker, gpus, options.soak, options.tick)
+                    print(json.dumps(summary))
+                    return 1 if summary["alarms"] or summary["lost_messages"] else 0
                 runs.append(live(worker, gpus, *((2, 10) if options.quick else (70, 60))))
     per_gpu = [run["cores"] / run["gpus"] for run in runs]
     is_met = all(run["kept_up"] and run["peak_mb"] <= MOST_MB for run in runs)

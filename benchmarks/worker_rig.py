@@ -5,7 +5,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,6 @@ from benchmarks.fleet.machines import START_MS
 from gpusleuth.schemas.codec import own_codec
 from gpusleuth.schemas.definitions import signals
 from gpusleuth.schemas.topics import KafkaSettings
-from gpusleuth.sql.connection import connect
 from gpusleuth.sql.reader import open_reader
 from gpusleuth.sql.settings import StoreSettings
 from tests.services.clickhouse import LocalClickHouse
@@ -28,6 +27,7 @@ from tests.stream.support import metrics
 
 PARTITIONS = 6
 QUIET = {"log_level": 0}
+_MOST_BYTES_A_PARTITION = 1 << 30
 Message = tuple[bytes, bytes, int]
 
 
@@ -53,6 +53,8 @@ def create_topic(brokers: str, name: str) -> None:
     """It keeps its writer's times, so that hours of a simulated fleet can be sent in minutes."""
     config = {"message.timestamp.type": "CreateTime", "retention.ms": "-1"}
     config["message.timestamp.after.max.ms"] = str(1 << 50)
+    # A soak sends tens of gigabytes.
+    config |= {"retention.bytes": str(_MOST_BYTES_A_PARTITION), "segment.bytes": str(128 << 20)}
     admin = AdminClient({"bootstrap.servers": brokers} | QUIET)
     admin.create_topics([NewTopic(name, PARTITIONS, 1, config=config)])[name].result()
 
@@ -71,13 +73,20 @@ def _cpu_s(pid: int) -> float:
 
 
 class Worker:
-    """Held to one core. ClickHouse is chDB: inside it, or `apart` in a process that speaks HTTP."""
+    """Held to one core. ClickHouse is chDB: inside it, or `apart` in a process that speaks HTTP.
 
-    def __init__(self, brokers: str, folder: Path, *, apart: bool) -> None:
+    `for_hours` spares the other processes what would cost more than the worker does: batches are
+    compressed together, and the server discards the events that it is sent.
+    """
+
+    def __init__(self, brokers: str, folder: Path, *, apart: bool, for_hours: bool = False) -> None:
         self.kafka = KafkaSettings(brokers=brokers, topic_prefix=f"bench-{uuid.uuid4().hex[:8]}")
         self.topic, self._folder = self.kafka.topic("telemetry"), folder / self.kafka.topic_prefix
         self._folder.mkdir()
-        self._server = LocalClickHouse(self._folder) if apart else None
+        discarded = [f"{signal}_raw" for signal in signals()] if for_hours else []
+        self._server = LocalClickHouse(self._folder, discarded_tables=discarded) if apart else None
+        # A shipper's messages are compressed one by one.
+        self._batching = {"batch.num.messages": 8 if for_hours else 1}
         self._cleanup = ExitStack()
         topics = map(self.kafka.topic, ("telemetry", "findings"))
         self._partitions = [TopicPartition(topic, n) for topic in topics for n in range(PARTITIONS)]
@@ -85,8 +94,7 @@ class Worker:
     def __enter__(self) -> Self:
         kafka, cleanup = self.kafka, self._cleanup
         create_topic(kafka.brokers, self.topic)
-        # A shipper's messages are compressed one by one.
-        self._producer = Producer(kafka.producer_config() | QUIET | {"batch.num.messages": 1})
+        self._producer = Producer(kafka.producer_config() | QUIET | self._batching)
         self._offsets = Consumer(
             kafka.client_config() | QUIET | {"group.id": kafka.topic("stream")}
         )
@@ -131,6 +139,11 @@ class Worker:
         ends = (self._offsets.get_watermark_offsets(each, 30)[1] for each in self._partitions)
         return round(sum(ends) - self._done_before - done)
 
+    def lost(self) -> int:
+        """Messages that expired unread, or were set aside."""
+        counters = metrics(self.process)
+        return round(counters["dropped_messages_total"][0] + counters["dead_letters_total"][0])
+
     def restart_behind(self, messages: Iterable[Message]) -> None:
         """Sends them while no worker runs, so that sending takes nothing from its core."""
         self.process.stop()
@@ -149,14 +162,6 @@ class Worker:
         assert self._server
         for thread in Path(f"/proc/{self._server.pid}/task").iterdir():
             os.sched_setaffinity(int(thread.name), os.sched_getaffinity(self.process.pid))
-
-    def discard_rows(self) -> None:
-        """The worker still sends them all. Keeping hours of them would cost more than it does."""
-        with closing(connect(StoreSettings(location=self._store))) as client:
-            for signal in signals():
-                client.command(f"CREATE TABLE discarded AS {signal}_raw ENGINE = Null")
-                client.command(f"EXCHANGE TABLES discarded AND {signal}_raw")
-                client.command("DROP TABLE discarded")
 
     def cpu_s(self) -> float:
         return _cpu_s(self.process.pid)

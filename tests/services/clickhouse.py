@@ -11,7 +11,7 @@ from tests.services.processes import Process, free_ports
 class LocalClickHouse:
     """`start` after `stop` gives the same `url` and data. `login` is `user:password`."""
 
-    def __init__(self, folder, login=None):
+    def __init__(self, folder, login=None, discarded_tables=()):
         if not importlib.util.find_spec("chdb"):
             raise ServiceMissingError("ClickHouse needs Docker, or the chdb package")
         (self.port,) = free_ports()
@@ -20,10 +20,11 @@ class LocalClickHouse:
         front = Path(__file__).with_name("clickhouse_front.py")
         self._command = [sys.executable, "-P", front, folder / "clickhouse", self.port]
         self._command += [login] if login else []
+        self._env = {"DISCARDED_TABLES": " ".join(discarded_tables)}
         self._process = None
 
     def start(self):
-        self._process = Process(self._command, self._folder)
+        self._process = Process(self._command, self._folder, self._env)
         self._process.wait_for_output("listening")
         self.pid = self._process.pid
 

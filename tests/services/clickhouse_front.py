@@ -2,9 +2,11 @@
 
 It speaks as much of that interface as clickhouse-connect uses.
 Usage: python clickhouse_front.py FOLDER PORT [USER:PASSWORD]
+Inserts into the tables that $DISCARDED_TABLES names are read and acknowledged, but not stored.
 """
 
 import base64
+import os
 import re
 import sys
 import tempfile
@@ -27,6 +29,8 @@ TRANSPORT = {
     "wait_end_of_query",
 }
 INSERT_WITH_DATA = re.compile(rb"\s*(INSERT INTO [^\n]*?) FORMAT (\w+)\n(.*)", re.DOTALL)
+INSERTED_TABLE = re.compile(rb"\s*INSERT INTO `?(\w+)")
+DISCARDED_TABLES = os.environb.get(b"DISCARDED_TABLES", b"").split()
 
 
 def quoted(text):
@@ -34,6 +38,8 @@ def quoted(text):
 
 
 def execute(folder, arguments, request):
+    if (table := INSERTED_TABLE.match(request)) and table[1] in DISCARDED_TABLES:
+        return b""
     bound = {name[6:]: value for name, value in arguments.items() if name.startswith("param_")}
     settings = [
         f"{name} = {quoted(value)}"
