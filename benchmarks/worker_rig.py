@@ -27,7 +27,7 @@ from tests.stream.support import metrics
 
 PARTITIONS = 6
 QUIET = {"log_level": 0}
-_MOST_BYTES_A_PARTITION = 1 << 30
+_MOST_BYTES_A_PARTITION = 256 << 20
 Message = tuple[bytes, bytes, int]
 
 
@@ -54,7 +54,7 @@ def create_topic(brokers: str, name: str) -> None:
     config = {"message.timestamp.type": "CreateTime", "retention.ms": "-1"}
     config["message.timestamp.after.max.ms"] = str(1 << 50)
     # A soak sends tens of gigabytes.
-    config |= {"retention.bytes": str(_MOST_BYTES_A_PARTITION), "segment.bytes": str(128 << 20)}
+    config |= {"retention.bytes": str(_MOST_BYTES_A_PARTITION), "segment.bytes": str(64 << 20)}
     admin = AdminClient({"bootstrap.servers": brokers} | QUIET)
     admin.create_topics([NewTopic(name, PARTITIONS, 1, config=config)])[name].result()
 
