@@ -36,6 +36,7 @@ _RANDOM = (
 _KEY = r"(?i:(?:api|access|secret|private|account|auth|license|wandb)[_-]?key)"
 _PASSWORD = r"(?i:password|passwd|passphrase|secret|secret[_-]?(?:access[_-]?)?key)"
 _WORD = r"""(?!(?:None|null|[Tt]rue|[Ff]alse)\b)[^\s"'\\=]\S*"""
+_ARGUMENTS = r"(?:[^\s;&|]{1,200}+ ){0,8}?"
 
 _RULES = (
     _rule(
@@ -52,6 +53,8 @@ _RULES = (
     _rule("eyj", rf"(?<![\w-])|{_AFTER_ESCAPE}", r"eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*"),
     # After a colon comes a port and a path, or a password, which may hold a slash too.
     _rule("://", r"://[^\s/:@]{0,200}+:", r"(?:[^\s/]{1,500}|(?!\d+/)[^\s@]{1,200}+)(?=@[\w\[])"),
+    # The user may be a mail address.
+    _rule("://", r"://[^\s/:@]{1,200}+@[^\s/:@]{1,200}+:", r"[^\s/]{1,500}(?=@[\w\[])"),
     _rule("://", r"://", r"(?=[\w-]{0,200}\d)[\w-]{20,200}+(?=@\w)"),
     _rule("curl", r"(?<![\w-])(?:-u|--user) [\"']?[\w.@-]{1,100}+:", r"[^\s\"']+"),
     _rule("hooks.slack.com", r"hooks\.slack\.com/services/", r"[\w/]+"),
@@ -63,7 +66,7 @@ _RULES = (
     _rule("bearer", r"(?i:bearer) ", _RANDOM),
     _rule("sig", r"[?&;](?i:sig|(?:x-amz-|x-goog-)?signature)=", r"[\w+/%=-]{16,}"),
     _rule("token key", rf"(?:(?i:token)|{_KEY})(?:{_ASSIGNED}|{_QUOTE}, {_QUOTE})", _RANDOM),
-    _rule("token key", rf"(?:(?i:token)|{_KEY}){_DOTTED}|(?:_TOKEN|API_KEY) ", _RANDOM),
+    _rule("token key", rf"(?:(?i:token)|{_KEY}){_DOTTED}|(?:(?i:_token)|{_KEY}) ", _RANDOM),
     _rule(
         "pass secret _pwd",
         rf"{_PASSWORD}(?:{_DOTTED})|[A-Z]_(?:PASS|PWD)=(?![/\d]\S?(?:\s|$))",
@@ -71,7 +74,14 @@ _RULES = (
     ),
     _rule("pass secret", rf"<{_PASSWORD}>", r"[^<]{1,500}+(?=</)"),
     _rule("token key", rf"(?<![\w-])--[\w-]{{0,30}}(?:token|{_KEY}) ", _RANDOM),
-    _rule("login", r"wandb login (?:--relogin )?", _RANDOM),
+    _rule("login", rf"wandb login (?:--relogin )?|login\((?:key=)?{_QUOTE}", _RANDOM),
+    _rule("login sshpass", rf"(?:login|sshpass) {_ARGUMENTS}-p ", _WORD),
+    _rule("mysql", rf"mysql\w{{0,8}} {_ARGUMENTS}-p", _WORD),
+    # A .netrc, on one line or on several.
+    _rule("pass", r"\blogin \S{1,200}+ password ", _WORD),
+    _rule("pass", r"(?<![\w-])password ", _RANDOM),
+    _rule("pwd=", r"; ?(?i:pwd)=(?!/)", r"[^\s;]+"),
+    _rule("cookie", rf"(?i:cookie)(?:{_QUOTE})?: (?:{_QUOTE})?[\w.-]{{1,100}}+=", r"[^\"'\n]+"),
     _rule(
         "pass secret",
         rf"{_PASSWORD}(?:{_QUOTE})?(?:[:=] ?| = |(?<=[\"']), )b?{_QUOTE}",
