@@ -60,6 +60,8 @@ class Outbox:
         self._deliver(_GLANCE_S if self._courier.problem else usual_s)
         while not self._spooled():
             self._deliver(_RETRY_DISK_S)
+        if not self._spool and self._reported.get("spool", (0,))[0] == self._spool.shed.total():
+            self._spool.forget_shed()
 
     def _deliver(self, within_s: float) -> None:
         self.active_at = time.monotonic()

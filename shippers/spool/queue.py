@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import struct
 import zlib
 from collections import Counter, deque
 from contextlib import suppress
@@ -19,10 +20,14 @@ log = logging.getLogger(__name__)
 
 _MOST_SEGMENT_BYTES = 1 << 20
 _FEWEST_SEGMENTS = 16
+_SHED = struct.Struct("<3Q")  # rows, by tier
 
 
 class Spool:
-    """`shed` counts the rows given up with each tier, and `damaged` the unreadable places."""
+    """`shed` counts the rows given up with each tier, and `damaged` the unreadable places.
+
+    `shed` goes on from an earlier run's count, unless that run called `forget_shed`.
+    """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -30,6 +35,10 @@ class Spool:
         self.damaged = 0
         self._folder = folder
         self._segments = deque(self._found())
+        self._shed_file = folder / f"shed-{VERSION}.count"
+        with suppress(OSError, struct.error), self._shed_file.open("rb") as file:
+            self.shed.update(dict(zip(Tier, _SHED.unpack(file.read(64)), strict=True)))
+        self._has_shed_file = bool(self.shed.total())
         self.disk_bytes = sum(segment.disk_bytes for segment in self._segments)
         self._number = self._segments[-1].number if self._segments else 0
         self._writing: Segment | None = None  # never an earlier run's: a segment has one epoch
@@ -86,6 +95,13 @@ class Spool:
         if not self._sending:
             self._remove_first_segment()
 
+    def forget_shed(self) -> None:
+        """For when Kafka has the count."""
+        if self._has_shed_file:
+            self._has_shed_file = False
+            with suppress(OSError):
+                self._shed_file.unlink()
+
     def _found(self) -> list[Segment]:
         segments: dict[tuple[int, str], Segment] = {}
         foreign = 0
@@ -137,6 +153,12 @@ class Spool:
                     self._writing = None
                 if not segment.sizes:
                     self._segments.remove(segment)
+                self._save_shed()
+
+    def _save_shed(self) -> None:
+        self._has_shed_file = True
+        with suppress(OSError):  # this run still knows it
+            write_durably(self._shed_file, _SHED.pack(*(self.shed[tier] for tier in Tier)))
 
     def _oldest_with(self, tier: Tier) -> Segment | None:
         under_way = self._segments[0] if self._sending else None

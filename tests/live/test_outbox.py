@@ -117,6 +117,17 @@ def test_samples_and_chatter_go_before_errors_and_all_loss_is_counted(node):
     assert pick(node.rows("source_statuses"), "source", "dropped")[-1] == ("spool", lost)
 
 
+def test_the_count_of_losses_outlives_a_crash_until_kafka_has_it(node):
+    for _ in range(2):
+        node.start(max_bytes=1 << 17)
+        for tick in range(100):
+            node.tick(noise(tick))
+    node.start(max_bytes=1 << 17).recover()
+    source, dropped = pick(node.rows("source_statuses"), "source", "dropped")[-1]
+    assert (source, dropped) == ("spool", 10_000 - len(node.rows()))
+    assert node.start().metric("ship_dropped_rows_total", reason="shed_bulk") == 0
+
+
 def test_a_flood_of_errors_does_not_push_out_the_kernels(node):
     node.start(max_bytes=1 << 17)
     for tick in range(200):
