@@ -5,6 +5,7 @@ import hashlib
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -125,6 +126,12 @@ class FollowedFile:
     @property
     def unsent_bytes(self) -> int:
         return self.version[0] - self.saved.progress.sent
+
+    @property
+    def may_have_been_cut_short(self) -> bool:
+        """Of a file that is gone: it had unsent lines, or was replaced while no shipper ran."""
+        was_never_seen = self.version[0] < 0
+        return Path(self.saved.source).exists() if was_never_seen else self.unsent_bytes > 0
 
     @property
     def was_caught_up(self) -> bool:

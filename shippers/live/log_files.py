@@ -204,6 +204,10 @@ class LogFiles(Source):
                     return
         if self._listings[folder]:
             self._forget([file])
+            if file.may_have_been_cut_short:
+                sent = file.saved.progress.sent
+                problem = f"the earlier file is gone, with any lines after its byte {sent}"
+                self.health.remark(shown(file.saved.source), problem)
         else:
             self._lost.add(file)  # its file system may just not be mounted yet
 

@@ -45,9 +45,12 @@ class Health:
         if problem != known and (known or len(self._troubles) < MAX_TROUBLES):
             self._troubles[subject] = problem
             (self._missing.add if state == "missing" else self._missing.discard)(subject)
-            # A job chooses its files' names, so they may hold line breaks and escapes.
-            log.warning("%s", repr(f"{subject}: {problem}")[1:-1])
-            self._add(subject, state, problem)
+            self.remark(subject, problem, state=state)
+
+    def remark(self, subject: str, problem: str, *, state: str = "ok") -> None:
+        # A job chooses its files' names, so they may hold line breaks and escapes.
+        log.warning("%s", repr(f"{subject}: {problem}")[1:-1])
+        self._add(subject, state, problem)
 
     def fine(self, subject: str) -> None:
         if self._troubles.pop(subject, None):

@@ -74,6 +74,21 @@ def test_rotation_loses_and_repeats_nothing(ship, log, monkeypatch, glob, how, m
     assert old == old_too != new == new_too
 
 
+@pytest.mark.parametrize("is_rotated", [True, False])
+def test_a_file_compressed_while_down_is_reported_and_a_cleared_one_not(ship, log, is_rotated):
+    append(log, "old 1\n")
+    ship.start(logs=[f"{log}*"]).tick()
+    ship.restart()
+    log.with_suffix(".log.1.gz").write_bytes(gzip.compress(b"old 1\nold 2\n"))
+    log.unlink()
+    if is_rotated:
+        log.write_text("new 1\n")
+    ship.start().tick(), ship.tick()
+    told = [row for row in ship.rows("source_statuses") if row["source"] == str(log)]
+    gone = "the earlier file is gone, with any lines after its byte 6"
+    assert pick(told, "problem") == [gone] * is_rotated
+
+
 def test_a_copy_is_not_a_new_log_while_the_original_awaits_truncation(ship, log, monkeypatch):
     monkeypatch.setattr(log_files, "QUIET_S", 1e6)
     append(log, "one\n")
