@@ -52,9 +52,8 @@ def main() -> None:
             if verdict["revision"] > revisions.get(verdict["id"], -1):
                 revisions[verdict["id"]] = verdict["revision"]
                 # A summary may quote a job, so `!r` keeps its escapes from the terminal.
-                print(
-                    "{id} {status} {severity} {pattern} {summary!r}".format(**verdict), flush=True
-                )
+                line = "{id} revision {revision} {status} {severity} {pattern} {summary!r}"
+                print(line.format(**verdict), flush=True)
 
 
 if __name__ == "__main__":

@@ -88,6 +88,8 @@ class Codec:
         reader = None if writer is self._parsed else self._parsed
         try:
             record: Any = fastavro.schemaless_reader(buffer, writer, reader)
+        except EOFError as error:
+            raise DecodeError(f"not a {self.name}: it ends before the record does") from error
         except Exception as error:  # fastavro raises whatever the corrupt bytes lead it to
             raise DecodeError(f"not a {self.name}: {type(error).__name__}: {error}") from error
         if extra := len(message) - buffer.tell():

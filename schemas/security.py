@@ -152,10 +152,14 @@ def connection_problem(name: str, text: str) -> tuple[str, bool]:
         return f"it does not offer this kafka.sasl.mechanism, only {cause}", True
     if name == "_AUTHENTICATION" and re.search("(?i)invalid|authentication failed", text):
         return "it refused the user name or password in kafka.sasl", True
+    if name == "_AUTHENTICATION" and "not valid in current SASL state" in text:
+        return "its listener takes no login; see kafka.sasl", True
     if "certificate verify failed" in text:
         return "its certificate is not trusted or not for this name; see kafka.tls.ca_file", True
     if re.search(r"alert (bad cert|cert|unknown ca)", text):
         return "it wants a client certificate that it trusts; see kafka.tls.cert_file", True
     if "PLAINTEXT broker listener" in text:
         return "it hung up, as a listener without TLS would; see kafka.tls", False
+    if not cause.strip(" :") or "closed by peer" in text:
+        return NO_ANSWER, False
     return cause, False

@@ -98,6 +98,8 @@ class Courier:
         try:
             return Producer(config)
         except KafkaException as error:
+            if tls := self._kafka.tls:
+                tls.context("kafka.tls")  # its errors are clearer than librdkafka's
             raise UserError(f"cannot set up the Kafka client: {error.args[0].str()}") from error
 
     def _topic_for(self, parcel: Parcel) -> str:

@@ -108,3 +108,9 @@ def test_a_finding_that_omits_its_defaults_gets_the_same_ones_back():
     sent = findings.FindingBatch(subject="job", findings=[findings.Finding(kind="bare")])
     codec = Codec("FindingBatch")
     assert codec.decode_as(codec.encode(sent), findings.FindingBatch) == sent
+
+
+def test_a_message_that_is_cut_short_is_called_so():
+    codec = Codec("NodeBatch")
+    with pytest.raises(DecodeError, match=r"it ends before the record does$"):
+        codec.decode(codec.encode(HEADER)[:-3])

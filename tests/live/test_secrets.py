@@ -2,6 +2,7 @@ import pytest
 
 from gpusleuth.config import load_config
 from gpusleuth.schemas.errors import UserError
+from gpusleuth.shippers.courier import Courier
 
 SECRET = "hunter2"
 
@@ -57,6 +58,7 @@ def test_no_error_repeats_a_secret(tmp_path, text):
         ("kafka:\n  tls:\n", "set tls to true or false"),
         ("kafka: {tls: {cafile: x}}", "did you mean ca_file"),
         ("kafka: {tls: {ca_file: /no/such}}", "kafka.tls.ca_file: cannot read /no/such"),
+        ("kafka: {tls: {ca_file: /dev/null}}", "kafka.tls.ca_file: /dev/null has no PEM"),
         ("kafka: {sasl: {username: a, password: 0123}}", "give a quoted text"),
         ("kafka: {sasl: {username: a, password: {env: NO_SUCH}}}", "NO_SUCH is not set"),
         ("kafka: {sasl: {username: a, password: {file: /dev/null}}}", "/dev/null is empty"),
@@ -65,4 +67,4 @@ def test_no_error_repeats_a_secret(tmp_path, text):
 )
 def test_mistakes_are_named(tmp_path, text, expected):
     with pytest.raises(UserError, match=expected):
-        loaded(tmp_path, text).kafka.client_config()
+        Courier(loaded(tmp_path, text).kafka)

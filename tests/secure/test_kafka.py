@@ -54,7 +54,7 @@ def test_a_fault_goes_from_ship_to_a_stock_consumer(secure_kafka, pki, start_gpu
         command = [sys.executable, EXAMPLE, "--brokers", secure_kafka.open, "--registry", url]
         reader = Process(command, tmp_path)
         try:
-            reader.wait_for_output("open critical gpu_off_bus")
+            reader.wait_for_output("revision 1 open critical gpu_off_bus")
         finally:
             reader.kill()
     assert [subject for subject, _ in schemas] == ["gpusleuth.verdicts-value"]
@@ -85,6 +85,7 @@ def test_wrong_settings_give_clear_errors(secure_kafka, pki, start_gpusleuth, tm
         ({"brokers": secure_kafka.login}, "kafka.tls"),
         (right | {"brokers": secure_kafka.open}, "kafka.tls"),
         (right | {"sasl": None}, "kafka.sasl"),
+        (right | {"brokers": secure_kafka.open, "tls": False}, "its listener takes no login"),
     ]
     stream = start_gpusleuth("stream", *config(tmp_path, wrong))
     ship = start_gpusleuth("ship", *QUIET, *config(tmp_path, wrong))
