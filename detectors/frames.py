@@ -1,8 +1,9 @@
 """The engine's input: any number of NodeBatches, as one polars frame a signal."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Self
 
 import polars as pl
@@ -21,6 +22,7 @@ _DTYPES: dict[str, pl.DataType] = {
 
 # Up to this many rows, copying a block's values costs less than a frame of its own.
 _SMALL_BLOCK_ROWS = 2000
+_ROWS_AT_ONCE = 2000
 
 
 @cache
@@ -86,9 +88,22 @@ class Telemetry:
         return cls([header], [header.watermark_ms], frames)
 
 
+def tuples_of(frame: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
+    """Column by column, which for many rows takes half the time of `iter_rows`."""
+    for part in frame.iter_slices(_ROWS_AT_ONCE):
+        yield from zip(*(column.to_list() for column in part), strict=True)
+
+
+def spans_of(keys: pl.Series) -> dict[int, range]:
+    """The indices of each key's rows, which must lie together."""
+    lengths, values = (column.to_list() for column in keys.rle().struct.unnest())
+    return dict(zip(values, starmap(range, pairwise(accumulate(lengths, initial=0))), strict=True))
+
+
 def with_printed_ranks(logs: pl.DataFrame) -> pl.DataFrame:
     """Fills `rank` from PyTorch's own `[rank3]:` prefix, for storing the lines."""
     # A group to capture the number would make the search several times slower.
     prefix = pl.col("text").str.extract(r"^(?:\S*\s*\S*: ?)?\[rank[0-9]{1,7}\]:", 0)
-    printed = prefix.str.strip_suffix("]:").str.split("[rank").list.last().cast(pl.Int32)
+    digits = prefix.str.strip_suffix("]:").str.tail(7).str.strip_chars_start(": [rank")
+    printed = digits.cast(pl.Int32)
     return logs.with_columns(pl.col("rank").fill_null(printed))

@@ -25,6 +25,8 @@ _NEW_TOPIC_SECONDS = 10
 _UNKNOWN_TOPIC_RETRIES = 10
 _READ_RECORDS = 1000
 _READ_BYTES = 16 << 20
+# What is fetched beyond the end of a read is unpacked, and then thrown away.
+_READ_AHEAD_KB = 4096
 
 
 class BrokerUnavailableError(Exception):
@@ -64,6 +66,7 @@ class Broker:
                 "isolation.level": "read_uncommitted",  # as Faust reads
                 "fetch.wait.max.ms": 10,
                 "fetch.queue.backoff.ms": 10,
+                "queued.max.messages.kbytes": _READ_AHEAD_KB,
             }
         )
 

@@ -112,6 +112,13 @@ class _App(faust.App):
         """It has no tables to keep."""
 
 
+def _before_last_partition(records: list[Record]) -> int:
+    """Where to end a turn of a backlog, so that one partition's fetch is not judged in two."""
+    last = records[-1].partition
+    others = (at for at in range(len(records), 0, -1) if records[at - 1].partition != last)
+    return next(others, len(records))
+
+
 async def _gathered(stream: Any, seconds: float) -> AsyncIterator[list[Record]]:
     """Joins polls. While it waits, the short queue also keeps Faust from fetching in dribbles."""
     records: list[Record] = []
@@ -128,8 +135,10 @@ async def _gathered(stream: Any, seconds: float) -> AsyncIterator[list[Record]]:
         while queue.empty() and not is_enough():
             await asyncio.sleep(seconds if len(poll) < _POLL_RECORDS // 10 else _FETCH_SECONDS)
         if is_enough():
-            yield records
-            records, size = [], 0
+            cut = len(records) if queue.empty() else _before_last_partition(records)
+            turn, records = records[:cut], records[cut:]
+            size, began = sum(len(record.value) for record in records), time.monotonic()
+            yield turn
 
 
 def _credentials(kafka: KafkaSettings) -> Credentials | None:

@@ -1,6 +1,5 @@
 """Picks the rows that a chain can be made of, in columns, and files them under their process."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,7 @@ from gpusleuth.detectors.chains.state import (
     Tick,
     Watch,
 )
+from gpusleuth.detectors.frames import spans_of
 
 TIMED_KINDS = ("run_queue", "throttled", "reclaim", "block_io")
 
@@ -38,13 +38,15 @@ def _name(column: str) -> pl.Expr:
 
 
 def _file_call(process: Process, time_ms: int, row: Record) -> None:
-    key, tid, function, family, direction, is_notable = row[:6]
+    tid, function, family, direction, is_notable = row[:5]
+    function, direction = function[:_LONGEST_NAME], direction and direction[:_LONGEST_NAME]
+    key, family = f"{tid} {function} {direction or ''}", family[:_LONGEST_NAME]
     if not (series := process.calls.get(key)):
         if len(process.calls) >= _MOST_SERIES:
             return
         series = process.calls[key] = Series(tid, function, family, direction, time_ms)
         series.unseen_ms = process.unseen_ms
-    tick = Tick(time_ms, *row[6:])
+    tick = Tick(time_ms, *row[5:])
     # Sampled rows come at any pace, and each speaks for its own interval.
     is_sampled = tick.estimated or family == "launch"
     gap_ms = 0 if is_sampled else time_ms - series.last_ms - process.unseen_ms + series.unseen_ms
@@ -101,14 +103,13 @@ def _selections() -> dict[str, tuple[pl.Expr, list[pl.Expr | str], Filer]]:
         & (pl.col("total_ns") + in_flight >= _NOTABLE_SHARE * interval_ns)
     )
     parts = [f"{each}_ns" for each in TIMED_KINDS]
-    key = pl.concat_str(tid, _name("function"), _name("direction").fill_null(""), separator=" ")
     gpu = pl.coalesce("gpu_uuid", "pci", pl.col("gpu_index").cast(pl.String))
     return {
         "process_events": (pl.lit(True), ["kind", _name("name"), "started_ms"], _file_event),
         "cuda_calls": (
             has_interval & (pl.min_horizontal("count", "total_ns", "bytes") >= 0),
             [
-                *(key.alias("key"), tid, _name("function"), _name("family"), _name("direction")),
+                *(tid, "function", "family", "direction"),
                 *(is_notable.alias("is_notable"), "interval_ms", "count", "total_ns", "bytes"),
                 *("estimated", in_flight, pl.when(histogram.sum() > 0).then(histogram.arg_max())),
             ],
@@ -148,7 +149,7 @@ def _selections() -> dict[str, tuple[pl.Expr, list[pl.Expr | str], Filer]]:
 
 
 _SELECTIONS = _selections()
-_SPARSE = {"process_events": pl.lit(True), "cuda_calls": pl.col("estimated")}
+_ESTIMATED = -3  # its place in a row of `cuda_calls`
 _IS_LIVE = (pl.col("source_id") == 0) & pl.col("pid").is_not_null() & (pl.col("time_ms") > 0)
 
 
@@ -170,47 +171,48 @@ def _signs(signal: str, rows: pl.DataFrame, calls: pl.DataFrame | None) -> pl.Se
     return rows["batch"]
 
 
+class _ByBatch:
+    """One signal's rows. Those of a batch become Python objects only when it is asked for."""
+
+    def __init__(self, filer: Filer, rows: pl.DataFrame) -> None:
+        self._filer, self._rows, self._spans = filer, rows, spans_of(rows["batch"])
+
+    def of(self, batch: int) -> list[tuple[Filer, Record]]:
+        if not (span := self._spans.get(batch)):
+            return []
+        return [(self._filer, row) for row in self._rows.slice(span.start, len(span)).rows()]
+
+
 class Intake:
-    """One poll's rows. Those of a batch become Python objects only when it is asked for."""
+    """One poll's rows, and what can be said of each batch without reading them one by one."""
 
     def __init__(self, frames: dict[str, pl.DataFrame]) -> None:
         self.with_signs: set[int] = set()
         self.held_bytes: dict[int, float] = {}
-        self._sparse: dict[int, list[tuple[Filer, Record]]] = defaultdict(list)
-        self._dense: list[tuple[Filer, pl.DataFrame, dict[int, tuple[int, int]]]] = []
+        self.sampled_threads: dict[int, list[int]] = {}
+        self._signals: dict[str, _ByBatch] = {}
         for signal, (wanted, columns, filer) in _SELECTIONS.items():
             if signal not in frames:
                 continue
             rows = frames[signal].lazy().filter(_IS_LIVE & wanted).select(*_WHO, *columns).collect()
+            self._signals[signal] = _ByBatch(filer, rows)
             self.with_signs.update(_signs(signal, rows, frames.get("cuda_calls")).unique())
             if signal == "gpu_processes":
                 held = rows.group_by("batch").agg(pl.col("memory_used_bytes").sum())
                 self.held_bytes = dict(held.iter_rows())
-            if (is_sparse := _SPARSE.get(signal)) is None:
-                self._add_dense(filer, rows)
-                continue
-            self._add_dense(filer, rows.filter(~is_sparse))
-            # Column by column, which takes half the time of `iter_rows`.
-            for row in zip(*(each.to_list() for each in rows.filter(is_sparse)), strict=True):
-                self._sparse[row[0]].append((filer, row))
+            elif signal == "cuda_calls":
+                sampled = rows.select("batch", "tid").filter(rows["estimated"])
+                tids, spans = sampled["tid"].to_list(), spans_of(sampled["batch"])
+                self.sampled_threads = {b: tids[s.start : s.stop] for b, s in spans.items()}
 
-    def _add_dense(self, filer: Filer, rows: pl.DataFrame) -> None:
-        runs = rows["batch"].rle().struct.unnest()
-        starts = runs["len"].cum_sum() - runs["len"]
-        spans = zip(starts.to_list(), runs["len"].to_list(), strict=True)
-        self._dense.append((filer, rows, dict(zip(runs["value"].to_list(), spans, strict=True))))
+    def process_events(self, batch: int) -> list[tuple[Filer, Record]]:
+        return events.of(batch) if (events := self._signals.get("process_events")) else []
 
-    def sparse_rows(self, batch: int) -> list[tuple[Filer, Record]]:
-        """Those that do not come every tick."""
-        return self._sparse.get(batch, [])
+    def sampled_calls(self, batch: int) -> list[tuple[Filer, Record]]:
+        return [each for each in self._signals["cuda_calls"].of(batch) if each[1][_ESTIMATED]]
 
     def all_rows(self, batch: int) -> list[tuple[Filer, Record]]:
-        return self.sparse_rows(batch) + [
-            (filer, row)
-            for filer, rows, spans in self._dense
-            if batch in spans
-            for row in rows.slice(*spans[batch]).rows()
-        ]
+        return [each for rows in self._signals.values() for each in rows.of(batch)]
 
 
 def file_rows(watch: Watch, rows: list[tuple[Filer, Record]]) -> None:

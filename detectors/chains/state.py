@@ -188,3 +188,5 @@ class Watch(msgspec.Struct):
     ticked_ms: int = 0
     # The length of all the ticks that were passed over, in which no row means nothing.
     unseen_ms: int = 0
+    # Those whose sampled calls have been filed since the last tick that was judged.
+    sampled_threads: list[int] = []

@@ -207,6 +207,16 @@ def _count_calm(watch: Watch, intake: Intake, batch: int) -> None:
     watch.calm_ticks = 0 if has_grown or batch in intake.with_signs else watch.calm_ticks + 1
 
 
+def _file_rare_rows(watch: Watch, intake: Intake, batch: int) -> None:
+    """Of a tick that is passed over. A thread's samples may never fall on one that is judged."""
+    rows = intake.process_events(batch)
+    if unheard := set(intake.sampled_threads.get(batch, ())).difference(watch.sampled_threads):
+        watch.sampled_threads += sorted(unheard)
+        rows += intake.sampled_calls(batch)
+    if rows:
+        file_rows(watch, rows)
+
+
 def take_batch(watch: Watch, header: BatchHeader, intake: Intake, batch: int) -> list[Finding]:
     """Empty batches count too: a chain ends when its rows do."""
     found = list(_check_clock(watch, header)) if header.watermark_ms < watch.judged_ms else []
@@ -216,9 +226,9 @@ def take_batch(watch: Watch, header: BatchHeader, intake: Intake, batch: int) ->
     is_calm = watch.calm_ticks > _CALM_AFTER_TICKS and not header.final
     if is_calm and watch.calm_ticks % _ONE_CALM_TICK_IN:
         watch.unseen_ms += max(tick_ms, 0)
-        if rows := intake.sparse_rows(batch):
-            file_rows(watch, rows)
+        _file_rare_rows(watch, intake, batch)
         return found
+    watch.sampled_threads = intake.sampled_threads.get(batch, [])
     if was_calm and watch.judged_ms:
         watch.judged_ms = max(watch.judged_ms, header.watermark_ms - _LAG_MS - 1000)
     file_rows(watch, intake.all_rows(batch))

@@ -1,10 +1,11 @@
 """What the samples of one device show, taken together across files."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cmp_to_key
+from functools import cmp_to_key, wraps
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -42,7 +43,10 @@ class Readings:
         return [found for found in self.summaries if name in found.details]
 
     def latest(self, name: str) -> Detail:
-        return next((found.details[name] for found in reversed(self._having(name))), None)
+        for found in reversed(self.summaries):
+            if name in found.details:
+                return found.details[name]
+        return None
 
     def number(self, name: str) -> float | None:
         value = self.latest(name)
@@ -75,6 +79,9 @@ class Readings:
         return Fault(f"{self.name} {what}", self.device, evidence, proof=proof, lasting=True)
 
 
+_Gather = Callable[[Machines], list[Readings]]
+
+
 def _whole(found: Finding, name: str) -> int:
     value = found.details.get(name)
     return value if isinstance(value, int) else 0
@@ -91,6 +98,20 @@ def _current(machines: Machines, kind: str) -> Iterator[Finding]:
     return (found for found in machines.of(kind) if not machines.rebooted_since(found))
 
 
+def _once(gather: _Gather) -> _Gather:
+    """Most patterns ask for the same devices. They share the list, and must not change it."""
+    gathered: WeakKeyDictionary[Machines, list[Readings]] = WeakKeyDictionary()
+
+    @wraps(gather)
+    def remembered(machines: Machines) -> list[Readings]:
+        if machines not in gathered:
+            gathered[machines] = gather(machines)
+        return gathered[machines]
+
+    return remembered
+
+
+@_once
 def gpus(machines: Machines) -> list[Readings]:
     groups: dict[tuple[object, ...], tuple[Culprit, list[Finding]]] = {}
     for found in _current(machines, "gpu_reading"):
@@ -110,6 +131,7 @@ def _named(groups: dict[tuple[str, str], list[Finding]], noun: str) -> list[Read
     return readings
 
 
+@_once
 def ports(machines: Machines) -> list[Readings]:
     """perfquery knows a port only by its LID, which ibstat ties to a device."""
     summaries = list(_current(machines, "port_reading"))
@@ -128,6 +150,7 @@ def ports(machines: Machines) -> list[Readings]:
     return _named(groups, "port")
 
 
+@_once
 def pci_devices(machines: Machines) -> list[Readings]:
     groups = defaultdict(list)
     for found in _current(machines, "pci_reading"):

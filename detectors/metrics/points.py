@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 import polars as pl
 
+from gpusleuth.detectors.frames import spans_of
 from gpusleuth.detectors.metrics import names
 from gpusleuth.detectors.scan.lines import MAX_QUOTE, line_finding
 from gpusleuth.detectors.scan.prefixes import speaker_of
@@ -66,11 +67,7 @@ def in_runs(lines: pl.DataFrame, series: str) -> tuple[pl.DataFrame, list[tuple[
 
 def spans(points: pl.DataFrame) -> dict[int, range]:
     """The indices of each run that has lines."""
-    found, start = {}, 0
-    for length, run in points["run"].rle().struct.unnest().iter_rows():
-        found[run] = range(start, start + length)
-        start += length
-    return found
+    return spans_of(points["run"])
 
 
 def each_run(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from gpusleuth.detectors.frames import tuples_of
 from gpusleuth.detectors.scan.signals import NotesOf
 
 _ONE_IN = 16
@@ -20,13 +21,15 @@ def unless_steady(
     Rows of saved files are all kept.
     """
     is_wanted = pl.col("source_id") != 0
-    ticks = rows.group_by("batch", "source", maintain_order=True).agg(
+    groups = rows.with_row_index().group_by("batch", "source", maintain_order=True)
+    ticks = groups.agg(
         # Another release of polars may hash differently, which only counts as one change.
         pl.struct(telling).hash().sum().alias("state"),
         (is_wanted if trouble is None else is_wanted | trouble).any(),
+        "index",
     )
     kept, at_first = [], _AFTER_CHANGE if trouble is None else _AFTER_TROUBLE
-    for batch, source, state, is_troubled in ticks.iter_rows():
+    for batch, source, state, is_troubled in tuples_of(ticks.drop("index")):
         notes = notes_of(batch, source)
         before, due = notes.get(_KEY) or (state, at_first)
         if is_troubled:
@@ -39,5 +42,6 @@ def unless_steady(
         kept.append(due > 0)
     if all(kept):
         return rows
-    wanted = ticks.filter(pl.Series(kept))
-    return rows.join(wanted, ["batch", "source"], "semi", nulls_equal=True, maintain_order="left")
+    if not any(kept):
+        return rows.clear()
+    return rows[ticks["index"].filter(pl.Series(kept)).explode().sort()]

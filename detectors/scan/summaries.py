@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from gpusleuth.detectors.frames import tuples_of
 from gpusleuth.detectors.scan.lines import MAX_DETAIL, finding_at
 from gpusleuth.detectors.scan.signals import NotesOf, Scanned
 from gpusleuth.schemas.definitions import Row
@@ -30,7 +31,9 @@ def summarise(
 ) -> Scanned:
     """The details hold the states, each counter, and its first reading as `<counter>_from`."""
     news: dict[tuple[object, ...], tuple[Row, str, Stamp, dict[str, Detail]]] = {}
-    for row in rows.iter_rows(named=True):
+    columns = rows.columns
+    for values in tuples_of(rows):
+        row = dict(zip(columns, values, strict=True))
         devices, name = notes_of(row["batch"], row["source"]), name_of(row)
         key = f"{row['node']}/{name}"
         if key not in devices and len(devices) >= _MOST_DEVICES:

@@ -4,7 +4,7 @@ import pytest
 
 from gpusleuth.schemas.batch import Block
 from tests.engine.support import Fleet
-from tests.engine.workload import MS, Node, calls, delay, hold, stack, work
+from tests.engine.workload import MS, US, Node, calls, delay, hold, stack, work
 
 GIB = 1 << 30
 LOADER = "_try_get_data (torch/utils/data/dataloader.py:1285)", "train (a/train.py:9)"
@@ -32,6 +32,18 @@ def test_a_fault_after_a_long_calm_is_named(pattern, calm_s):
 def test_the_ticks_that_were_passed_over_do_not_lower_the_baseline():
     (verdict,) = Node().run(200, work()).run(8, FAULTS["cpu_contention"]).told()
     assert "from 100 to 50 calls a second" in verdict.summary
+
+
+@pytest.mark.parametrize(("pace_s", "phase_s"), [(1, 0), (2, 1), (3, 0), (3, 1), (3, 2)])
+def test_sampled_calls_keep_their_baseline_up_whichever_ticks_they_fall_on(pace_s, phase_s):
+    def launches(a_second, *more):
+        row = calls("cudaLaunchKernel", a_second, 5 * US, estimated=True)
+        return lambda second: [*[row] * (second % pace_s == phase_s), hold(GIB), *more]
+
+    node = Node().run(45, launches(40_000)).run(180, launches(20_000))
+    starved = launches(10_000, delay("run_queue", 0.5, "hog", 77))
+    verdict = node.run(15, starved).told(then=starved)[0]
+    assert "from about 20,000 to 10,000 calls a second" in verdict.summary
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each GPU's state, its clock under load, and what has been holding that clock down."""
 
+from itertools import compress
 from statistics import median
 from typing import Any
 
@@ -36,30 +37,37 @@ def _name(row: Row) -> str:
     return str(row["pci"] or row["gpu_uuid"] or row["gpu_index"])
 
 
+def _slide(window: list[list[Any]], sample: list[Any]) -> None:
+    for figures, value in zip(window, sample, strict=True):
+        figures.append(value)
+        del figures[:-_WINDOW]
+
+
 def _under_load(row: Row, notes: dict[str, Any]) -> dict[str, Detail]:
     reasons = row["clock_reasons"] or 0
     brake = next((bit for bit in _BRAKES if reasons & bit), 0)
     utilization = row["utilization_pct"]
     busy = not reasons & _IDLE and utilization is not None and utilization >= _BUSY_PCT
-    window = notes.setdefault("window", [])
+    # A list for each figure, so that a window with no brake in it is hardly read.
+    window = notes.get("window") or notes.setdefault("window", [[] for _ in ("brake", *_LEVELS)])
+    brakes, *levels = window
     # An idle GPU says nothing of its speed, unless the hardware brakes it even then.
     if busy or (brake and not (brake == 0x20 and reasons & _IDLE)):
-        window.append([brake, *map(row.get, _LEVELS)])
-    elif window and not row["source_id"]:
-        window.append([0, *(None for _ in _LEVELS)])
-    del window[:-_WINDOW]
-    braked = [sample for sample in window if sample[0]]
+        _slide(window, [brake, *map(row.get, _LEVELS)])
+    elif brakes and not row["source_id"]:
+        _slide(window, [0, *(None for _ in _LEVELS)])
+    braked = list(filter(None, brakes))
     # A live sampler's first seconds are too few to judge.
     least = 1 if row["source_id"] else _HELD_SAMPLES
     held = len(braked) >= least and (
-        len(braked) >= _HELD_SHARE * len(window) or all(s[0] for s in window[-_HELD_SAMPLES:])
+        len(braked) >= _HELD_SHARE * len(brakes) or all(brakes[-_HELD_SAMPLES:])
     )
-    samples = braked if held else window[-_HELD_SAMPLES:]
     states: dict[str, Detail] = {}
-    if window and row["clock_reasons"] is not None:
-        states["brake"] = _BRAKES[braked[-1][0]] if held else ""
-    for column, name in enumerate(_LEVELS, 1):
-        values = [sample[column] for sample in samples if sample[column] is not None]
+    if brakes and row["clock_reasons"] is not None:
+        states["brake"] = _BRAKES[braked[-1]] if held else ""
+    for name, level in zip(_LEVELS, levels, strict=True):
+        samples = compress(level, brakes) if held else level[-_HELD_SAMPLES:]
+        values = [value for value in samples if value is not None]
         states[name] = float(median(values)) if len(values) >= least else None
     # A link drops to Gen1 when idle, and takes a moment to come back.
     if busy and row["pcie_gen"]:

@@ -5,6 +5,7 @@ from statistics import median
 import msgspec
 import polars as pl
 
+from gpusleuth.detectors.frames import tuples_of
 from gpusleuth.detectors.live.counters import encode_counters
 from gpusleuth.detectors.live.probed import STUCK_MS
 from gpusleuth.detectors.metrics.points import kept
@@ -111,7 +112,7 @@ def scan(rows: pl.DataFrame, notes_of: NotesOf) -> Scanned:
         )
     )
     indices = ticks["index"]
-    for number, tick in enumerate(ticks.drop("index").iter_rows()):
+    for number, tick in enumerate(tuples_of(ticks.drop("index"))):
         batch, source, job, attempt, time_ms, enqueued, completed, stuck = tick
         notes, key = notes_of(batch, source), f"{job}/{attempt or 0}"
         motion = kept(notes, key, Motion)
