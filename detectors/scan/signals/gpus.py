@@ -49,7 +49,7 @@ def _under_load(row: Row, notes: dict[str, Any]) -> dict[str, Detail]:
     utilization = row["utilization_pct"]
     busy = not reasons & _IDLE and utilization is not None and utilization >= _BUSY_PCT
     # A list for each figure, so that a window with no brake in it is hardly read.
-    window = notes.get("window") or notes.setdefault("window", [[] for _ in ("brake", *_LEVELS)])
+    window = notes.get("latest") or notes.setdefault("latest", [[] for _ in ("brake", *_LEVELS)])
     brakes, *levels = window
     # An idle GPU says nothing of its speed, unless the hardware brakes it even then.
     if busy or (brake and not (brake == 0x20 and reasons & _IDLE)):
