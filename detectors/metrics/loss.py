@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 import polars as pl
 
+from gpusleuth.detectors.frames import spans_of
 from gpusleuth.detectors.metrics import names
 from gpusleuth.detectors.metrics.points import (
     LOWER,
@@ -17,7 +18,6 @@ from gpusleuth.detectors.metrics.points import (
     holding,
     kept,
     of_whole_source,
-    spans,
     step_of,
 )
 from gpusleuth.schemas.definitions import Row
@@ -103,7 +103,7 @@ class _Lines:
                 steady=plain & ~has(names.REINFORCEMENT),
             )
         )
-        self.step_spans = spans(steps)
+        self.step_spans = spans_of(steps["run"])
         columns = ("loss", "broken", "steady", "plain", "is_other", "has_norm")
         self.readings = steps.select(columns).rows()
         self._texts = steps["lower"], steps["bar"]
@@ -255,7 +255,7 @@ def _spike_state(trouble: _Trouble, curve: _Curve) -> Row | None:
 def scan(points: pl.DataFrame, notes: Notes) -> Found:
     curves = [kept(own, "loss", _Curve) for own in notes]
     lines = _Lines(points, curves)
-    for run, span in spans(points).items():
+    for run, span in spans_of(points["run"]).items():
         curve = curves[run]
         if lines.save_indices or run in lines.step_spans:
             _Follower(lines, span, curve).follow(lines.step_spans.get(run, range(0)))

@@ -65,18 +65,13 @@ def in_runs(lines: pl.DataFrame, series: str) -> tuple[pl.DataFrame, list[tuple[
     return lines.sort("run", maintain_order=True), runs.rows()
 
 
-def spans(points: pl.DataFrame) -> dict[int, range]:
-    """The indices of each run that has lines."""
-    return spans_of(points["run"])
-
-
 def each_run(
     scan: Callable[[pl.DataFrame, dict[str, Any]], Iterator[Finding]],
     points: pl.DataFrame,
     notes: Notes,
 ) -> Found:
     """For lines that are rare enough to be taken a run at a time."""
-    for run, span in spans(points).items() if points.height else ():
+    for run, span in spans_of(points["run"]).items():
         yield from ((run, found) for found in scan(points[span.start : span.stop], notes[run]))
 
 

@@ -42,6 +42,4 @@ def unless_steady(
         kept.append(due > 0)
     if all(kept):
         return rows
-    if not any(kept):
-        return rows.clear()
     return rows[ticks["index"].filter(pl.Series(kept)).explode().sort()]
