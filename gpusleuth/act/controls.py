@@ -33,7 +33,10 @@ class Controls:
         self._incidents = Incidents(self.memory, settings)
         # A silence under a mistyped name would protect nothing.
         if not self.memory.all(Duty):
-            raise UserError(f"no act has run for the cluster {cluster}; check the key `cluster`")
+            raise UserError(
+                f"no act has run for the cluster {cluster}; check the key `cluster`,"
+                " or wait for the line `act ready`"
+            )
 
     def status(self) -> dict[str, Any]:
         memory, now_ms = self.memory, self.memory.now_ms()

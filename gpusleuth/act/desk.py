@@ -56,6 +56,10 @@ class Desk:
         draining = "dry run" if settings.drain.dry_run else f"through {settings.drain.scheduler}"
         self.setup = f"receivers: {', '.join(settings.receivers) or 'none'}; draining: {draining}"
 
+    def report_for_duty(self) -> None:
+        self._reported_ms = self._memory.now_ms()
+        self._memory.put("", Duty(self._reported_ms, self.setup))
+
     def take(self, verdict: Verdict) -> None:
         if verdict.cluster == self._cluster:
             self._incidents.take(verdict)
@@ -71,8 +75,7 @@ class Desk:
             self._incidents.take(notice)
         now_ms = self._memory.now_ms()
         if now_ms - self._reported_ms >= _REPORT_EVERY_MS:
-            self._reported_ms = now_ms
-            self._memory.put("", Duty(now_ms, self.setup))
+            self.report_for_duty()
         if now_ms - self._forgot_ms >= _FORGET_EVERY_MS:
             self._forgot_ms = now_ms
             self._incidents.forget_the_past()

@@ -77,6 +77,9 @@ class Service:
         journal = Journal(self._broker, self._cluster, memory)
         desk = Desk(self._cluster, self._settings, memory, self._world)
         journal.load()
+        # The controls refuse a cluster until Kafka has this, and a backlog may take long to read.
+        desk.report_for_duty()
+        journal.save()
         log.info("act ready: cluster %s; %s", self._cluster, desk.setup)
         while feed.term == term and not self._stop_at:
             journal.load()

@@ -1,16 +1,21 @@
 """`act` as a process, on Apache Kafka and the ClickHouse engine."""
 
 import json
+import logging
 import signal
 from contextlib import closing
 from http.server import ThreadingHTTPServer
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
 
+from gpusleuth.act.controls import Controls
 from gpusleuth.act.journal import Journal
 from gpusleuth.act.memory import Memory
 from gpusleuth.act.records import Breaker, Drain, Heard, Sent, Silence
+from gpusleuth.act.service import Service
+from gpusleuth.act.settings import ActSettings
 from gpusleuth.config import load_config
 from gpusleuth.schemas.codec import confluent_framed, own_codec
 from gpusleuth.schemas.errors import UserError
@@ -18,6 +23,7 @@ from gpusleuth.sql.reader import Reader
 from gpusleuth.sql.settings import StoreSettings
 from gpusleuth.sql.store import open_store
 from gpusleuth.stream_jobs.broker import Broker
+from gpusleuth.stream_jobs.settings import StreamSettings
 from tests.act.rig import SLURM, gpu_fault
 from tests.engine.lines import inits, steps, timeouts, xid
 from tests.secure.registry import registry_handler
@@ -85,6 +91,22 @@ def test_pages_drains_and_controls_outlast_a_kill(
     audited(store_settings, "outcome IN ('closed', 'reset', 'lifted')", 4)
     assert (pagerduty.open, len(scontrol.drained)) == ({}, 3)
     assert second.stop(signal.SIGTERM) == 0
+
+
+def test_the_controls_work_from_the_moment_that_it_says_ready(embedded_kafka, tmp_path, caplog):
+    settings, reader = ActSettings(), Reader(StoreSettings(location=tmp_path / "store"))
+    service = Service("east", settings, embedded_kafka, StreamSettings(), reader)
+    statuses = []
+
+    def ask_at_once(record):
+        if record.getMessage().startswith("act ready"):
+            service.stop()
+            statuses.append(Controls(embedded_kafka, "east", settings, "ada").status())
+        return True
+
+    with caplog.at_level(logging.INFO), caplog.filtering(SimpleNamespace(filter=ask_at_once)):
+        service.run()
+    assert [status["setup"] for status in statuses] == ["receivers: none; draining: dry run"]
 
 
 def test_a_job_that_prints_an_xid_drains_nothing_and_the_kernels_own_line_does(
