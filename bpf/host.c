@@ -4,6 +4,8 @@ enum { RUN_QUEUE, THROTTLED, RECLAIM, BLOCK_IO, TIMED_KINDS, PAGE_ALLOC = 4, TCP
 // A wake-up on an idle machine takes up to about this long.
 #define LEAST_WAIT_NS 100000
 #define PAGES_AT_A_TIME 256
+// A wait that begins later than this after a request may be for anything, such as NFS.
+#define DEVICE_BLAMED_FOR_NS 1000000000
 
 struct name { char text[16]; };
 // Running totals, which a delay joins before its thread runs again. No two count the same time.
@@ -15,13 +17,15 @@ struct thread {
     u64 reclaiming_since;
     u32 waiting_kind;
     u32 pages;
+    u64 device_used_at;
     struct name device;
     struct lost_time lost;
 };
 BPF_HASH(threads, u32, struct thread, 32768);  // by the kernel's own thread id
 
-struct delay_key { u64 pid_tid; u32 kind; u32 blamed_pid; };
-struct delay { u64 count, total_ns, max_ns; struct name blamed; };
+// The name is part of the key: disks have no pid, and a process changes its name at exec.
+struct delay_key { u64 pid_tid; u32 kind; u32 blamed_pid; struct name blamed; };
+struct delay { u64 count, total_ns, max_ns; };
 BPF_HASH(delays, struct delay_key, struct delay, 4096);
 
 // The last task that kept this CPU for long. The one that ran last may only have passed through.
@@ -60,10 +64,8 @@ static __always_inline void read_lost_time(struct lost_time *into) {
         *into = none;
 }
 
-static __always_inline void add_delay(struct delay_key key, u64 count, u64 ns, struct name *blamed) {
+static __always_inline void add_delay(struct delay_key key, u64 count, u64 ns) {
     struct delay fresh = {};
-    if (blamed)
-        fresh.blamed = *blamed;
     delays.insert(&key, &fresh);
     struct delay *sum = delays.lookup(&key);
     if (!sum)
@@ -89,9 +91,9 @@ static __always_inline void end_wait(struct thread *thread, u64 now, struct cpu 
     thread->waiting_since = 0;
     if (!since || now < since + (key.kind == BLOCK_IO ? 0 : LEAST_WAIT_NS))
         return;
-    struct name blamed = {};
     if (key.kind == BLOCK_IO) {
-        blamed = thread->device;
+        if (since < thread->device_used_at + DEVICE_BLAMED_FOR_NS)
+            key.blamed = thread->device;
         thread->lost.ns[BLOCK_IO] += now - since;
     } else if (key.kind == THROTTLED) {
         thread->lost.ns[THROTTLED] += now - since;
@@ -99,12 +101,12 @@ static __always_inline void end_wait(struct thread *thread, u64 now, struct cpu 
         thread->lost.ns[RUN_QUEUE] += now - since;
         if (cpu && cpu->holder_pid && cpu->held_until > since) {
             key.blamed_pid = cpu->holder_pid;
-            blamed = cpu->holder;
+            key.blamed = cpu->holder;
         }
     }
     if (thread->reclaiming_since)
         thread->reclaiming_since += now - since;
-    add_delay(key, 1, now - since, &blamed);
+    add_delay(key, 1, now - since);
 }
 
 int tp_sched_switch(struct bpf_raw_tracepoint_args *ctx) {
@@ -168,7 +170,7 @@ static __always_inline int end_reclaim(void) {
     thread->reclaiming_since = 0;
     if (now > since) {
         thread->lost.ns[RECLAIM] += now - since;
-        add_delay(key, 1, now - since, NULL);
+        add_delay(key, 1, now - since);
     }
     return 0;
 }
@@ -183,7 +185,7 @@ int tp_mm_page_alloc(struct bpf_raw_tracepoint_args *ctx) {
     struct thread *thread = threads.lookup(&tid);
     if (thread && (thread->pages += 1 << (order & 31)) >= PAGES_AT_A_TIME) {
         struct delay_key key = {thread->pid_tid, PAGE_ALLOC, 0};
-        add_delay(key, thread->pages, 0, NULL);
+        add_delay(key, thread->pages, 0);
         thread->pages = 0;
     }
     return 0;
@@ -196,6 +198,7 @@ int tp_block_bio_queue(struct bpf_raw_tracepoint_args *ctx) {
     if (thread) {
         u64 disk = kernel_u64(kernel_u64(bio + OFFSET__bio__bi_bdev) + OFFSET__block_device__bd_disk);
         bpf_probe_read_kernel(&thread->device, 16, (void *)(disk + OFFSET__gendisk__disk_name));
+        thread->device_used_at = bpf_ktime_get_ns();
     }
     return 0;
 }
@@ -242,7 +245,7 @@ int tp_tcp_retransmit_skb(struct bpf_raw_tracepoint_args *ctx) {
     u64 socket = ctx->args[0], *user = socket_users.lookup(&socket);
     if (user) {
         struct delay_key key = {*user, TCP_RETRANSMIT, 0};
-        add_delay(key, 1, 0, NULL);
+        add_delay(key, 1, 0);
     }
     return 0;
 }

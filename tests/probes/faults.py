@@ -106,6 +106,21 @@ def disk_of(path):
     return folder.parent if (folder / "partition").exists() else folder
 
 
+@contextmanager
+def loop_disk(folder):
+    """The path of a second block device, backed by a new file in `folder`."""
+    image = Path(folder, "disk.img")
+    image.write_bytes(bytes(1 << 20))
+    try:
+        device = subprocess.check_output(["losetup", "--find", "--show", image], text=True).strip()
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make a loop device: {error}")
+    try:
+        yield device
+    finally:
+        subprocess.run(["losetup", "--detach", device], check=True)
+
+
 def slow_disk(pid, path, bytes_a_second=1 << 20):
     """Slows the process's reads, and its O_DIRECT or synced writes, on the disk of `path`."""
     disk = (disk_of(path) / "dev").read_text().strip()
